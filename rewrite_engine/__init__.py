@@ -1,0 +1,1 @@
+"""Term rewriting for PyTorch graphs, built on unification and e-graphs."""

@@ -1,0 +1,1 @@
+"""Choosing the cheapest graph that an e-graph holds."""

@@ -1,0 +1,1 @@
+"""The rule language: patterns, rules, and the files that spell them."""

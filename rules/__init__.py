@@ -1,0 +1,1 @@
+"""The built-in rule files, and the functions that they call."""
