@@ -79,9 +79,15 @@ _RANDOM = {
     f"random_{steps}_{seed}": partial(random_graph, steps, seed)
     for steps, seed in ((30, 0), (30, 1), (100, 2), (100, 3), (300, 4))
 }
-_BUILDERS: dict[str, Callable[[], Example]] = (
-    _MAIN | _RANDOM | sweep.CONVOLUTIONAL | sweep.SEQUENTIAL
-)
+# In no suite: contenders run on it once before anything is timed.
+WARM_UP = Row("warm_up", "native")
+_BUILDERS: dict[str, Callable[[], Example]] = {
+    **_MAIN,
+    **_RANDOM,
+    **sweep.CONVOLUTIONAL,
+    **sweep.SEQUENTIAL,
+    WARM_UP.name: partial(random_graph, 8, 5),
+}
 
 
 def rows(suite: str) -> list[Row]:
@@ -125,7 +131,7 @@ def load(name: str, form: str = "native") -> tuple[ExportedProgram, tuple[Any, .
 
     if form not in FORMS:
         raise ValueError(f"unknown form {form!r}; expected one of {', '.join(FORMS)}")
-    path = CACHE / f"{name}-{form}-{_fingerprint(name)}.pt"
+    path = cache_path(name, form)
     if not path.exists():
         if form == "nhwc":
             native, inputs = load(name)
@@ -135,6 +141,10 @@ def load(name: str, form: str = "native") -> tuple[ExportedProgram, tuple[Any, .
             program = edge_program(module, inputs, fold_batch_norms=folds_batch_norms(name))
         cache.write(path, program, inputs)
     return cache.read(path)
+
+
+def cache_path(name: str, form: str) -> Path:
+    return CACHE / f"{name}-{form}-{_fingerprint(name)}.pt"
 
 
 def _fingerprint(name: str) -> str:

@@ -1,0 +1,132 @@
+"""The harness's commands.
+
+Each imports what it needs on use: which ExecuTorch is on the path must be settled first.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.isolation import settle
+from benchmarks.release import prefer_peer_release
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+_RESULTS = Path(".cache", "results")
+Out = Annotated[Path, typer.Option(dir_okay=False, help="Where to write the JSON.")]
+Models = Annotated[
+    list[str] | None,
+    typer.Option("--model", "-m", help="NAME or NAME:FORM, wildcards allowed. Repeatable."),
+]
+Suites = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--suite", "-s", help="main (the default), matrix, int8, random, sweep or all. Repeatable."
+    ),
+]
+
+
+@app.command()
+def permutes(
+    suite: Suites = None,
+    model: Models = None,
+    contender: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--contender",
+            "-c",
+            help="ours, ours+matmul, greedy, unindexed, executorch (or one of et-remove, "
+            "et-propagate, et-both), onnxruntime. Repeatable; all by default.",
+        ),
+    ] = None,
+    peers: Annotated[bool, typer.Option(help="Run ExecuTorch and ONNX Runtime.")] = True,
+    compare: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="An earlier run's JSON.")
+    ] = None,
+    brief: Annotated[bool, typer.Option(help="Leave out the table of details.")] = False,
+    out: Out = _RESULTS / "permutes.json",
+) -> None:
+    """Permutes left and time taken, against ExecuTorch and ONNX Runtime."""
+    prefer_peer_release()
+    settle()
+    from benchmarks import permutes, results
+
+    with _usage_errors():
+        rows = permutes.select_rows(_split(suite), _split(model))
+        names = permutes.select_contenders(_split(contender), peers)
+        earlier = results.read_rows(compare) if compare else None
+    raise typer.Exit(0 if permutes.main(rows, names, out, earlier, brief) else 1)
+
+
+@app.command()
+def scaling(
+    check: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--check",
+            "-k",
+            help="growth, huge, small, idle-rules, weights or exploding, or one case of them "
+            "such as growth:cat. Repeatable; all by default.",
+        ),
+    ] = None,
+    sizes: Annotated[
+        str, typer.Option(help="Node counts of the growth curve.")
+    ] = "2000,6000,20000",
+    limit: Annotated[float, typer.Option(help="The time limit for exploding graphs.")] = 5.0,
+    out: Out = _RESULTS / "scaling.json",
+) -> None:
+    """Time and memory as graphs and rule sets grow."""
+    from benchmarks import scaling
+
+    with _usage_errors():
+        checks = scaling.select(_split(check), sorted(map(int, sizes.split(","))), limit)
+    raise typer.Exit(0 if scaling.main(checks, out) else 1)
+
+
+@app.command()
+def latency(
+    model: Models = None,
+    backend: Annotated[
+        list[str] | None, typer.Option("--backend", "-b", help="portable or xnnpack; both.")
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to time each pair of programs.")] = 5.0,
+    out: Out = _RESULTS / "latency.json",
+) -> None:
+    """Latency of a .pte in ExecuTorch's runtime, with and without the pass."""
+    settle()
+    from benchmarks import latency, permutes
+
+    with _usage_errors():
+        rows = permutes.select_rows([], _split(model))
+        runs = latency.select([row for _, row in rows], _split(backend))
+    raise typer.Exit(0 if latency.main(runs, seconds, out) else 1)
+
+
+@app.command("models")
+def list_models(suite: Suites = None) -> None:
+    """List the rows of each suite."""
+    settle()
+    from benchmarks import permutes
+
+    with _usage_errors():
+        for name, row in permutes.select_rows(_split(suite) or ["all"], []):
+            typer.echo(f"{name:8}{row.name}:{row.form}")
+
+
+def _split(options: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(word for option in options or [] for word in option.split(",")))
+
+
+@contextmanager
+def _usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+if __name__ == "__main__":
+    app(prog_name="python -m benchmarks")

@@ -1,0 +1,61 @@
+"""The terminal: one console, one look for tables, one progress bar."""
+
+import os
+import platform
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.metadata import version
+from typing import TypeVar
+
+from rich import box
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Table
+
+T = TypeVar("T")
+
+console = Console(highlight=False)
+
+
+def table(title: str, labels: Iterable[str], *figures: Iterable[str]) -> Table:
+    result = Table(*labels, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for group in figures:
+        for header in group:
+            result.add_column(header, justify="right")
+    return result
+
+
+def show(content: Table) -> None:
+    """Print a table at its full width: squeezed to fit, it would lose digits."""
+    Console(highlight=False, width=400).print(content)
+
+
+def show_verdict(target: str, met: bool, evidence: str) -> None:
+    mark = "[green]met   [/]" if met else "[red]MISSED[/]"
+    console.print(f"{mark} {escape(target)}: {escape(evidence)}", soft_wrap=True)
+
+
+def track(items: Sequence[T], label: Callable[[T], str] = str) -> Iterator[T]:
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    # Redrawn between items only: a refreshing thread would count in the CPU time.
+    with Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
+    ) as bar:
+        task = bar.add_task("", total=len(items))
+        for done, item in enumerate(items):
+            bar.update(task, description=label(item), completed=done, refresh=True)
+            yield item
+
+
+def environment() -> dict[str, str]:
+    """What a reader needs to know about where figures came from; also printed."""
+    from benchmarks.release import executorch_version
+
+    found = {
+        "executorch": executorch_version(),
+        **{package: version(package) for package in ("torch", "egglog")},
+        "python": platform.python_version(),
+        "machine": f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+    }
+    console.print(", ".join(f"{key} {value}" for key, value in found.items()), soft_wrap=True)
+    return found

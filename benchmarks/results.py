@@ -1,0 +1,44 @@
+"""The results of a permute run, and their JSON form."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contenders import best_pipeline
+from benchmarks.measure import Counts, Outcome
+
+
+@dataclass
+class RowResult:
+    suite: str
+    name: str
+    form: str
+    outcomes: dict[str, Outcome]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.form}"
+
+    @property
+    def peer(self) -> Outcome | None:
+        """ExecuTorch's best; the input itself where every pipeline that ran went wrong."""
+        if best := best_pipeline(self.outcomes):
+            return self.outcomes[best]
+        ran = any(name.startswith("et-") for name in self.outcomes)
+        return self.outcomes["input"] if ran else None
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=1, default=asdict) + "\n")
+
+
+def read_rows(path: Path) -> list[RowResult]:
+    def outcome(fields: dict[str, Any]) -> Outcome:
+        return Outcome(**fields | {"counts": fields["counts"] and Counts(**fields["counts"])})
+
+    return [
+        RowResult(**row | {"outcomes": {k: outcome(v) for k, v in row["outcomes"].items()}})
+        for row in json.loads(path.read_text())["rows"]
+    ]

@@ -1,0 +1,109 @@
+"""The permute benchmark's results as tables."""
+
+from rich.markup import escape
+from rich.table import Table
+
+from benchmarks.contenders import best_pipeline
+from benchmarks.display import table
+from benchmarks.measure import Outcome
+from benchmarks.results import RowResult
+
+
+def details(rows: list[RowResult]) -> Table:
+    """Everything measured, one line for each contender on each row."""
+    result = table(
+        "Each contender (* ExecuTorch's best)",
+        ("row", "contender", "outputs"),
+        ("permutes", "bytes", "other ops", "other bytes", "CPU s"),
+        ("matches", "kept", "calls", "unindexed", "e-nodes", "gap"),
+    )
+    for row in rows:
+        best = best_pipeline(row.outcomes)
+        for name, outcome in row.outcomes.items():
+            label = row.label if name == "input" else ""
+            result.add_row(label, name + "*" * (name == best), *_cells(outcome))
+        result.add_section()
+    return result
+
+
+def overview(rows: list[RowResult]) -> Table:
+    """Permutes and their bytes, with the contenders side by side."""
+    columns = [side_by_side(row) for row in rows]
+    names = list(dict.fromkeys(name for column in columns for name in column))
+    result = table(f"{rows[0].suite}: permutes (bytes)", ("row",), names)
+    for row, outcomes in zip(rows, columns, strict=True):
+        result.add_row(row.label, *(_brief(outcomes.get(name)) for name in names))
+    result.add_section()
+    totals = []
+    for name in names:
+        counts = [c[name].counts for c in columns if name in c and c[name].status == "ok"]
+        partial = "" if len(counts) == len(rows) else f" in {len(counts)} rows"
+        totals.append(f"{sum(c.permutes for c in counts)}{partial}")
+    result.add_row("permutes in all", *totals)
+    return result
+
+
+def comparison(rows: list[RowResult], earlier: list[RowResult]) -> Table:
+    """What changed since an earlier run. Time counts as changed beyond a quarter."""
+    before = {(row.label, name): o for row in earlier for name, o in row.outcomes.items()}
+    result = table(
+        "Changes since the earlier run",
+        ("row", "contender"),
+        ("permutes (bytes) before", "now", "other bytes", "CPU time"),
+    )
+    shared = 0
+    for row in rows:
+        for name, new in row.outcomes.items():
+            if (old := before.get((row.label, name))) is None:
+                continue
+            shared += 1
+            time = new.seconds / old.seconds if new.seconds and old.seconds else 1.0
+            if (old.status, old.counts) != (new.status, new.counts) or not 0.8 <= time <= 1.25:
+                counted = old.counts and new.counts
+                other = f"{new.counts.other_bytes - old.counts.other_bytes:+,}" if counted else ""
+                result.add_row(row.label, name, _brief(old), _brief(new), other, f"×{time:.2f}")
+    result.caption = f"{result.row_count} of {shared} shared results changed"
+    return result
+
+
+def notes(rows: list[RowResult]) -> list[str]:
+    """Why each wrong or crashed result is so, and each of our runs that stopped early."""
+    lines = []
+    for row in rows:
+        for name, outcome in row.outcomes.items():
+            if outcome.note:
+                lines.append(f"{row.label}, {name}: {outcome.note}")
+            if (reason := outcome.details.get("stop_reason", "saturated")) != "saturated":
+                lines.append(f"{row.label}, {name}: stopped by {reason}")
+    return [escape(line) for line in lines]
+
+
+def side_by_side(row: RowResult) -> dict[str, Outcome]:
+    """A row's outcomes, with ExecuTorch's pipelines reduced to the best one."""
+    best = best_pipeline(row.outcomes)
+    return {
+        "executorch" if name.startswith("et-") else name: outcome
+        for name, outcome in row.outcomes.items()
+        if not name.startswith("et-") or best in (name, None)
+    }
+
+
+def _brief(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return ""
+    if outcome.status != "ok":
+        return f"[red]{outcome.status.upper()}[/]"
+    return f"{outcome.counts.permutes} ({outcome.counts.permuted_bytes:,})"
+
+
+def _cells(outcome: Outcome) -> list[str]:
+    status = "agree" if outcome.status == "ok" else _brief(outcome)
+    if outcome.counts is None:
+        return [status]
+    cells = [status, *(f"{count:,}" for count in vars(outcome.counts).values())]
+    cells.append("" if outcome.seconds is None else f"{outcome.seconds:.3f}")
+    if found := outcome.details:
+        keys = ("matches", "kept", "python_calls", "python_calls_unindexed", "enodes")
+        cells += [f"{found[key]:,}" if key in found else "" for key in keys]
+        cells.append("optimal" if found["optimal"] else f"{found['gap']:.2%}")
+    return cells
