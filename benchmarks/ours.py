@@ -41,6 +41,8 @@ def details(result: Any) -> dict[str, Any]:
         "stop_reason": str(report.stop_reason),
         "optimal": report.optimal,
         "gap": report.gap,
+        "permutes_before": report.before.permutes,
+        "permutes_after": report.after.permutes,
         "cost_before": report.before.cost,
         "cost_after": report.after.cost,
         "phases": dict(report.seconds),

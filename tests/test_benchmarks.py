@@ -1,0 +1,180 @@
+"""The harness must count truly and must never pass off a wrong result as a good one."""
+
+import os
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks import contenders, large_graphs, models, ours, permutes, results, scaling, tables
+from benchmarks.isolation import isolated
+from benchmarks.measure import Counts, Outcome, disagreement, run
+from benchmarks.results import RowResult
+from benchmarks.targets import verdicts
+from benchmarks.weights import randomize
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(models, "CACHE", tmp_path_factory.mktemp("programs"))
+        yield contenders.Case.of(models.Row("warm_up", "nhwc"))
+
+
+def test_only_ops_on_inputs_are_counted():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(5, 2))
+
+        def forward(self, x):
+            return (x.transpose(0, 1) @ self.weight.t()).view(-1).relu()
+
+    inputs = (torch.randn(2, 3),)
+    _, counts = run(torch.export.export(Model(), inputs), inputs)
+    assert counts == Counts(permutes=1, permuted_bytes=24, other_ops=2, other_bytes=120)
+
+
+def test_agreement_is_relative_to_the_scale_of_the_output():
+    tiny = torch.arange(6.0).view(2, 3) * 1e-9
+    assert not disagreement([tiny * (1 + 1e-6)], [tiny])
+    assert not disagreement([tiny * 1e15 + 1], [tiny * 1e15])
+    for wrong in ([tiny.flip(0)], [tiny.t()], [tiny.double()], [tiny * torch.nan], []):
+        assert disagreement(wrong, [tiny])
+    assert disagreement([torch.tensor([10**6 + 1])], [torch.tensor([10**6])])
+
+
+def test_no_constant_stays_uniform():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.LayerNorm(5)).eval()
+    randomize(model, (torch.randn(1, 3, 5, 5),))
+    values = torch.cat([v.flatten() for v in model.state_dict().values() if v.is_floating_point()])
+    assert len(values.unique()) == len(values)
+
+
+def test_a_cached_program_is_the_exported_one(case):
+    module, inputs = models.build(case.row.name)
+    fresh, cached = models.edge_program(module, inputs, "nhwc"), case.program()
+    assert cached.graph_module.code == fresh.graph_module.code
+    assert cached.graph_signature == fresh.graph_signature
+    for old, new in list(zip(fresh.graph.nodes, cached.graph.nodes, strict=True))[:-1]:
+        assert old.meta.keys() == new.meta.keys()
+        assert old.meta["val"].shape == new.meta["val"].shape
+        assert old.meta["val"].stride() == new.meta["val"].stride()
+    assert not disagreement(case.expected, [module(*inputs)])
+
+
+def test_a_change_to_one_loaded_program_does_not_reach_the_next(case):
+    for weight in case.program().state_dict.values():
+        weight.data.zero_()
+    assert not disagreement(run(case.program(), case.inputs)[0], case.expected)
+
+
+def test_executorch_removes_permutes_and_keeps_the_outputs(case):
+    outcome = contenders.compete(case, ["et-remove"])["et-remove"]
+    assert outcome.status == "ok"
+    assert 0 < outcome.counts.permutes < case.counts.permutes
+
+
+def test_wrong_and_crashed_results_are_shown_as_such(case, monkeypatch):
+    def spoil(program):
+        for weight in program.state_dict.values():
+            weight.data.neg_()
+        return program
+
+    def crash(*args, **kwargs):
+        raise RecursionError("too deep")
+
+    monkeypatch.setattr(ours, "optimize_greedily", spoil)
+    monkeypatch.setattr(ours, "optimize", crash)
+    outcomes = contenders.compete(case, ["ours", "greedy"])
+    assert outcomes["greedy"].status == "wrong"
+    assert outcomes["ours"] == Outcome("crashed", note="RecursionError: too deep")
+
+
+def outcome(size, other=100, seconds=1.0, status="ok"):
+    details = {"optimal": True, "remaining": []}
+    return Outcome(status, Counts(1, size, 1, other), seconds, details=details)
+
+
+def row(mine, suite="main"):
+    outcomes = {"input": outcome(2000), "et-remove": outcome(1000, seconds=4.0)}
+    return RowResult(suite, "model", "native", outcomes | {"ours": mine, "ours+matmul": mine})
+
+
+def test_the_peer_figure_is_the_best_correct_pipeline():
+    outcomes = {
+        "et-remove": outcome(1, status="wrong"),
+        "et-propagate": outcome(5, seconds=2.0),
+        "et-both": outcome(5, seconds=3.0),
+    }
+    assert contenders.best_pipeline(outcomes) == "et-propagate"
+
+
+@pytest.mark.parametrize(
+    ("mine", "met"),
+    [
+        (outcome(600), [True, True, True, True]),
+        (outcome(700), [True, False, True, True]),
+        (outcome(1001, seconds=2.0), [False, False, False, True]),
+        (outcome(0, other=111), [False, False, True, True]),
+        (outcome(0, status="wrong"), [False, False, False, False]),
+        (Outcome("crashed"), [False, False, False, False]),
+    ],
+)
+def test_targets(mine, met):
+    assert [verdict.met for verdict in verdicts([row(mine)])] == met
+
+
+def test_one_row_at_zero_cannot_carry_the_mean():
+    mean = list(verdicts([row(outcome(0)), *[row(outcome(1000))] * 4]))[1]
+    assert not mean.met
+    assert mean.evidence.startswith("0.631")
+
+
+def test_a_permute_without_a_cause_fails_the_sweep():
+    (sweep,) = [v for v in verdicts([row(outcome(1), "sweep")]) if "cause" in v.target]
+    assert not sweep.met
+
+
+def test_results_survive_json_and_compare(tmp_path):
+    rows = [row(outcome(5)), RowResult("main", "other", "nhwc", {"input": Outcome("crashed")})]
+    results.write_json(tmp_path / "run.json", {"rows": rows})
+    earlier = results.read_rows(tmp_path / "run.json")
+    assert earlier == rows
+    assert tables.comparison(rows, earlier).row_count == 0
+    assert tables.comparison([row(outcome(6))], earlier).row_count == 2
+
+
+def test_choice_of_rows_and_contenders():
+    assert len(permutes.select_rows([], [])) == 17
+    assert len({name for name, _ in models.rows("sweep")}) == 30
+    assert permutes.select_rows(["main"], ["swin*:nhwc"]) == [("main", ("swin_t", "nhwc"))]
+    assert permutes.select_contenders(["executorch", "ours"], peers=False) == ["ours"]
+    with pytest.raises(ValueError, match="no model matches 'swim'"):
+        permutes.select_rows(["main"], ["swim"])
+    with pytest.raises(ValueError, match="unknown contender 'tvm'"):
+        permutes.select_contenders(["tvm"], peers=True)
+
+
+@pytest.mark.parametrize("kind", large_graphs.KINDS)
+def test_large_graphs_have_the_size_asked_and_true_metadata(kind):
+    module, inputs = large_graphs.KINDS[kind](200)
+    assert 200 <= len(module.graph.nodes) < 240
+    interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
+    assert interpreter.run(*inputs)[0].isfinite().all()
+    for node in list(module.graph.nodes)[:-1]:
+        value, fake = interpreter.env[node], node.meta["val"]
+        assert (value.shape, value.stride()) == (fake.shape, fake.stride())
+
+
+def test_growth_that_a_limit_cut_short_is_not_linear():
+    (check,) = scaling.select(["growth:cat"], [2000, 20000], 5.0)
+    small = {"seconds": 1.0, "memory": 10**7, "stop_reason": "saturated"}
+    large = small | {"seconds": 12.0, "memory": 10**8}
+    assert scaling.verdict(check, [small, large]).met
+    for change in ({"seconds": 16.0}, {"memory": 10**9}, {"stop_reason": "time"}, {"wrong": "x"}):
+        assert not scaling.verdict(check, [small, large | change]).met
+
+
+def test_a_process_that_dies_is_a_result():
+    assert isolated(os._exit, 3) == {"error": "the process died with status 3"}
