@@ -2,6 +2,8 @@
 
 import operator
 import random
+import sys
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -135,7 +137,11 @@ def test_a_malformed_step_is_refused(field, value):
         OpStep(RELU, **{field: value})
 
 
-def test_agrees_with_executorch_on_random_chains():
+def test_agrees_with_executorch_on_random_chains(monkeypatch):
+    # Wheels built without MLX lack its generated schema, which `walk_back` does not use.
+    for part in ("", ".mlx_graph_schema", ".mlx_graph_serialize"):
+        name = f"executorch.backends.mlx.serialization{part}"
+        monkeypatch.setitem(sys.modules, name, MagicMock())
     theirs = pytest.importorskip("executorch.backends.mlx.pattern_utils")
     edge = pytest.importorskip("executorch.exir.dialects._ops").ops.edge.aten
     spellings = {
