@@ -87,7 +87,7 @@ class TracedFunction:
     def example_inputs(self) -> tuple[torch.Tensor, ...]:
         """A tensor for each input of the graph; stand-ins get the same random values each time.
 
-        Those that the graph writes to are copies, so running it leaves the originals alone.
+        They are copies, so a graph that writes to its inputs leaves the originals alone.
         """
         generator = torch.Generator().manual_seed(0)
         tensors = []
@@ -97,8 +97,7 @@ class TracedFunction:
             if isinstance(example, TensorSpec):
                 example = random_tensor(example, generator)
             tensors.append(example.detach())
-        pairs = zip(self._recording.inputs, self._as_traced(tensors), strict=True)
-        return tuple(tensor.clone() if entry.is_mutated else tensor for entry, tensor in pairs)
+        return tuple(tensor.clone() for tensor in self._as_traced(tensors))
 
     def with_graph(self, graph_module: fx.GraphModule) -> "TracedFunction":
         """The same signature and captures over another graph with the same inputs and outputs."""

@@ -130,6 +130,8 @@ class _Captures(TorchFunctionMode):
         self._reals: dict[int, torch.Tensor] = {}
 
     def to_fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise ModelError("cannot trace through vmap or another torch.func transform")
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self._fakes:

@@ -231,6 +231,13 @@ def test_calls_may_use_other_strides(x):
     assert_close(transposed, expected)
 
 
+def test_example_inputs_are_copies(x):
+    norm = nn.BatchNorm1d(3)
+    traced = trace(norm, x)
+    traced.graph_module(*traced.example_inputs())
+    assert not norm.running_mean.any()
+
+
 def test_a_traced_function_can_be_traced(x):
     weight = torch.randn(3)
     inner = trace(lambda x: x * weight, x)
@@ -270,6 +277,8 @@ def test_a_malformed_stand_in_is_refused(args, field):
         (lambda x: x if x.sum() > 0 else -x, "torch.cond"),
         (lambda x: [x.sum().item()], r"result\[0\] is a number that depends"),
         (lambda x: Box(x), "Box that holds tensors but is no pytree"),
+        (lambda x: torch.vmap(torch.dot)(x, x), "vmap"),
+        (lambda x: setattr(x, "data", -x), "use copy_"),
         (lambda x: x.missing, "AttributeError"),
         (lambda x, y: x, "missing a required argument: 'y'"),
         (3, "needs a function"),
