@@ -1,1 +1,56 @@
 """Term rewriting for PyTorch graphs, built on unification and e-graphs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rewrite_engine.api import Result as Result
+    from rewrite_engine.api import optimize as optimize
+    from rewrite_engine.errors import ModelError as ModelError
+    from rewrite_engine.errors import OptionError as OptionError
+    from rewrite_engine.errors import RewriteError as RewriteError
+    from rewrite_engine.errors import RuleError as RuleError
+    from rewrite_engine.errors import VerificationError as VerificationError
+    from rewrite_engine.frontends.chains import walk_back as walk_back
+    from rewrite_engine.frontends.trace import TensorSpec as TensorSpec
+    from rewrite_engine.frontends.trace import TracedFunction as TracedFunction
+    from rewrite_engine.frontends.trace import primitive as primitive
+    from rewrite_engine.frontends.trace import trace as trace
+    from rewrite_engine.language.patterns import Call as Call
+    from rewrite_engine.language.patterns import Goal as Goal
+    from rewrite_engine.language.patterns import OpPattern as OpPattern
+    from rewrite_engine.language.patterns import Var as Var
+    from rewrite_engine.language.registry import register as register
+    from rewrite_engine.language.rule import Rule as Rule
+    from rewrite_engine.language.steps import OpStep as OpStep
+    from rewrite_engine.limits import Limits as Limits
+    from rewrite_engine.report import Report as Report
+    from rewrite_engine.terms import Term as Term
+    from rewrite_engine.terms import Value as Value
+
+# Each name is imported on first use, so that the command line can answer `--help` without torch.
+_NAMES = {
+    "api": ["Result", "optimize"],
+    "errors": ["ModelError", "OptionError", "RewriteError", "RuleError", "VerificationError"],
+    "frontends.chains": ["walk_back"],
+    "frontends.trace": ["TensorSpec", "TracedFunction", "primitive", "trace"],
+    "language.patterns": ["Call", "Goal", "OpPattern", "Var"],
+    "language.registry": ["register"],
+    "language.rule": ["Rule"],
+    "language.steps": ["OpStep"],
+    "limits": ["Limits"],
+    "report": ["Report"],
+    "terms": ["Term", "Value"],
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

@@ -1,0 +1,218 @@
+"""Adding nodes to a new FX graph, in the dialect of the old one and with their fake values."""
+
+import importlib
+import operator
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from rewrite_engine.frontends.fx import fakes, schemas, spelling
+from rewrite_engine.frontends.fx.dialect import target_of
+from rewrite_engine.frontends.fx.effects import GUARDS
+from rewrite_engine.frontends.fx.lower import Lowered
+from rewrite_engine.frontends.fx.propagate import run_node
+from rewrite_engine.frontends.fx.symbols import Source
+from rewrite_engine.sizes import Size
+from rewrite_engine.terms import Op, Type
+
+aten = torch.ops.aten
+
+
+class Style(Enum):
+    EDGE = auto()
+    CORE = auto()
+    COMPOSITE = auto()
+    """As exported: `reshape` and `contiguous` are to be had."""
+    PYTHON = auto()
+    """Methods and functions, which may be called with any strides."""
+
+
+def _style(lowered: Lowered) -> Style:
+    graph = lowered.annotated
+    if lowered.is_edge:
+        return Style.EDGE
+    if graph.observed or any(not schemas.unwrap(node.target) for node in graph.calls):
+        return Style.PYTHON
+    is_composite = any(
+        schemas.is_composite(op) for op in {call.op for call in graph.calls.values()}
+    )
+    return Style.COMPOSITE if is_composite else Style.CORE
+
+
+class Builder:
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        self.dialect = lowered.dialect
+        self.style = _style(lowered)
+        self.graph = fx.Graph()
+        self.values: dict[fx.Node, Any] = {}
+        self.inputs: dict[fx.Node, fx.Node] = {}
+        """Placeholders, old to new."""
+        self.input_orders: dict[fx.Node, tuple[int, ...]] = {}
+        self._sizes: dict[Any, fx.Node] = {}
+        self._seen = {call.op for call in lowered.annotated.calls.values()}
+        self._targets: dict[OpOverload, Any] = {}
+
+    def add(
+        self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str | None = None
+    ) -> fx.Node:
+        node = self.graph.create_node(kind, target, args, kwargs, name)
+        self.values[node] = value
+        return node
+
+    def evaluate(self, node: fx.Node, type: Type) -> None:
+        """Works out the node's fake value, which has this type."""
+        if self.style is Style.EDGE and (type.dtype or type.items):
+            self.values[node] = self.dialect.fake(type)
+            return
+        if node.target == GUARDS:
+            return
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        with fakes.faking(self.dialect.mode), torch.no_grad():
+            module = self.lowered.annotated.module
+            self.values[node] = run_node(module, node, args, kwargs, self.dialect.mode)
+
+    def call(
+        self, op: OpOverload, arguments: Mapping[str, Any], type: Type, name: str | None = None
+    ) -> fx.Node:
+        """A call of `op`, whose arguments may hold new nodes and symbolic sizes."""
+        arguments = {key: self.sized(value) for key, value in arguments.items()}
+        if self.style is Style.EDGE and op in (aten.clone.default, aten._to_copy.default):
+            op, arguments = self._with_dim_order(op, arguments, type)
+        args, kwargs = schemas.unbind(op, arguments)
+        if self.style is Style.PYTHON and op in _METHODS:
+            node = self.add("call_method", schemas.name_of(op), args, kwargs, None, name)
+        else:
+            node = self.add("call_function", self._target(op), args, kwargs, None, name)
+        self.evaluate(node, type)
+        return node
+
+    def _with_dim_order(
+        self, op: OpOverload, arguments: dict[str, Any], type: Type
+    ) -> tuple[OpOverload, dict[str, Any]]:
+        if op in self._seen or not any(seen.namespace == "dim_order_ops" for seen in self._seen):
+            return op, arguments
+        name = "_clone_dim_order" if op is aten.clone.default else "_to_dim_order_copy"
+        op = schemas.overload(f"dim_order_ops::{name}", "default")
+        return op, {**arguments, "dim_order": tuple(range(len(type.shape)))}
+
+    def _target(self, op: OpOverload) -> Any:
+        if op not in self._targets:
+            name, variant = schemas.name_of(op), schemas.variant_of(op)
+            copying = getattr(schemas.packet(f"{name}_copy"), variant, None)
+            if copying is not None and spelling.plain_name(f"{name}_copy") != name:
+                copying = None
+            is_edge = self.style is Style.EDGE
+            spelled = copying if copying and (is_edge or copying in self._seen) else op
+            if op is aten.permute.default and spelled not in self._seen:
+                spelled = next((s for s in self._seen if _is_other_permute(s)), spelled)
+            self._targets[op] = _edge_op(spelled) if is_edge else spelled
+        return self._targets[op]
+
+    def sized(self, value: Any) -> Any:
+        """The argument, with nodes that work out its symbolic sizes from the graph's inputs."""
+        if isinstance(value, tuple):
+            return tuple(map(self.sized, value))
+        if isinstance(value, Size):
+            return self.dialect.symbols.compute(value, self._read_size, self._apply)
+        return value
+
+    def _read_size(self, source: Source) -> fx.Node:
+        tensor = self.inputs[source.node]
+        if source.axis is None:
+            return tensor
+        order = self.input_orders.get(source.node)
+        args = tensor, order.index(source.axis) if order else source.axis
+        if args not in self._sizes:
+            is_python = self.style is Style.PYTHON
+            kind, target = (
+                ("call_method", "size") if is_python else ("call_function", aten.sym_size.int)
+            )
+            self._sizes[args] = self.add(kind, target, args, {}, source.value)
+        return self._sizes[args]
+
+    def _apply(self, function: Callable[..., Any], a: Any, b: Any) -> fx.Node:
+        if (function, a, b) not in self._sizes:
+            with fakes.faking(self.dialect.mode):
+                value = function(*fx.node.map_arg((a, b), self.values.__getitem__))
+            self._sizes[function, a, b] = self.add("call_function", function, (a, b), {}, value)
+        return self._sizes[function, a, b]
+
+    def type_of(self, node: fx.Node) -> Type:
+        return self.dialect.symbols.type(self.values[node])
+
+    def copy(self, node: fx.Node, format: torch.memory_format = torch.contiguous_format) -> fx.Node:
+        arguments = {"self": node, "memory_format": None if self.style is Style.EDGE else format}
+        return self.call(aten.clone.default, arguments, self.type_of(node))
+
+    def contiguous(self, node: fx.Node, is_sure: bool = True) -> fx.Node:
+        """`is_sure` says that the fake value's strides are those of run time."""
+        if is_sure and fakes.is_contiguous(self.values[node]):
+            return node
+        if self.style in (Style.CORE, Style.EDGE):
+            return self.copy(node)
+        return self.call(aten.contiguous.default, {"self": node}, self.type_of(node))
+
+    def permute(self, node: fx.Node, dims: tuple[int, ...]) -> fx.Node:
+        type = self.type_of(node)
+        shape = tuple([type.shape[axis] for axis in dims])
+        return self.call(aten.permute.default, {"self": node, "dims": dims}, type.with_shape(shape))
+
+    def restrided(self, node: fx.Node, wanted: torch.Tensor) -> fx.Node:
+        """The same values with the strides of `wanted`, as far as a copy can have them."""
+        if self.style is Style.EDGE or fakes.same_strides(self.values[node], wanted):
+            return node
+        order = tuple(fakes.memory_order(wanted))
+        if fakes.is_contiguous(wanted):
+            return self.contiguous(node)
+        strides = wanted.stride()
+        if all(type(n) is int and n for n in (*wanted.shape, *strides)):
+            type_ = self.type_of(node)
+            blank = {
+                "size": type_.shape,
+                "stride": strides,
+                "dtype": wanted.dtype,
+                "device": wanted.device,
+            }
+            arguments = {"self": self.call(aten.empty_strided.default, blank, type_), "src": node}
+            # Only the in-place spelling has a gradient, and only the other is functional.
+            op = aten.copy_.default if self.style is Style.PYTHON else aten.copy.default
+            return self.call(op, arguments, type_)
+        back = tuple([order.index(axis) for axis in range(len(order))])
+        return self.permute(self.contiguous(self.permute(node, order)), back)
+
+    def term(self, op: Op, operands: list[fx.Node], type: Type, name: str | None) -> fx.Node:
+        """A call of one of the engine's ops."""
+        arguments = op.arguments(operands)
+        if op.name == "getitem":
+            whole, index = arguments.values()
+            return self.add(
+                "call_function",
+                operator.getitem,
+                (whole, index),
+                {},
+                self.values[whole][index],
+                name,
+            )
+        if op.name == "view" and self.style in (Style.COMPOSITE, Style.PYTHON):
+            return self.call(
+                aten.reshape.default, {"self": operands[0], "shape": type.shape}, type, name
+            )
+        return self.call(target_of(op), arguments, type, name)
+
+
+_METHODS = {aten.permute.default, aten.reshape.default, aten.contiguous.default, aten.clone.default}
+
+
+def _is_other_permute(op: OpOverload) -> bool:
+    return op.namespace != "aten" and spelling.plain_name(schemas.name_of(op)) == "permute"
+
+
+def _edge_op(op: OpOverload) -> Any:
+    edge = importlib.import_module("executorch.exir.dialects._ops").ops.edge
+    short = op._schema.name.partition("::")[2]
+    return getattr(getattr(getattr(edge, op.namespace), short), schemas.variant_of(op))

@@ -1,0 +1,123 @@
+"""Doing the permutes and views of stored constants now, and not at every run."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from rewrite_engine.frontends.fx import fakes, schemas
+from rewrite_engine.frontends.fx.dialect import target_of
+from rewrite_engine.frontends.fx.lower import Lowered
+from rewrite_engine.terms import OPAQUE, Graph, Node
+
+_CONVERSIONS = ("permute", "view")
+
+
+@dataclass
+class Folding:
+    tensors: dict[int, torch.Tensor] = field(default_factory=dict)
+    """The nodes that become stored constants."""
+    leaves: dict[int, int] = field(default_factory=dict)
+    """For each node that could be folded, the stored constant that it chiefly comes from."""
+    skipped: set[int] = field(default_factory=set)
+    """Nodes that only folded nodes read."""
+
+
+def fold(graph: Graph, lowered: Lowered) -> Folding:
+    folding = Folding()
+    leaves = folding.leaves
+    saves_work: set[int] = set()
+    for index, node in enumerate(graph.nodes):
+        if node.type.stored:
+            leaves[index] = index
+        elif node.type.constant and node.inputs and _is_foldable(node, graph, leaves, lowered):
+            largest = max(node.inputs, key=lambda i: graph.nodes[i].type.nbytes)
+            leaves[index] = leaves[largest]
+            if (node.rules and node.op.name != "view") or saves_work.intersection(node.inputs):
+                saves_work.add(index)
+
+    read = set(graph.outputs)
+    for index, node in enumerate(graph.nodes):
+        if index not in leaves:
+            read.update(node.inputs)
+    # A pinned op sees strides, and would only have its operand copied back to them.
+    kept = {i for node in graph.nodes if _is_pinned(node, lowered) for i in node.inputs}
+    tied = _tied(graph, lowered)
+    in_use = {
+        leaf
+        for i in leaves
+        if i in kept or (i in read and leaves[i] == i)
+        for leaf in tied[leaves[i]]
+    }
+
+    values: dict[int, torch.Tensor] = {}
+    for index in sorted(leaves, reverse=True):
+        if leaves[index] == index:
+            continue
+        if index not in read:
+            folding.skipped.add(index)
+        elif index in kept or (leaves[index] in in_use and index not in saves_work):
+            read.update(graph.nodes[index].inputs)
+            kept.update(graph.nodes[index].inputs)
+        else:
+            with fakes.for_real(), torch.no_grad():
+                folding.tensors[index] = _stored_form(_value(index, graph, lowered, values))
+            values.clear()
+    return folding
+
+
+def _is_pinned(node: Node, lowered: Lowered) -> bool:
+    return node.op.variant == OPAQUE and lowered.sources[node.origin] in lowered.effects.pinned
+
+
+def _is_foldable(node: Node, graph: Graph, leaves: dict[int, int], lowered: Lowered) -> bool:
+    if node.op.variant == OPAQUE or not all(index in leaves for index in node.inputs):
+        return False
+    if node.op.name in _CONVERSIONS:
+        return True
+    # Arithmetic that a rule has moved from run time onto weights, if it makes them no larger.
+    return (
+        bool(node.rules)
+        and not lowered.graph.nodes[node.origin].type.constant
+        and lowered.dialect.has_tag(node.op, "pointwise")
+        and node.type.nbytes <= max(graph.nodes[index].type.nbytes for index in node.inputs)
+    )
+
+
+def _tied(graph: Graph, lowered: Lowered) -> dict[int, list[int]]:
+    """For each stored constant, all that share its memory."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    tied = {}
+    for index, node in enumerate(graph.nodes):
+        if node.type.stored:
+            tensor = lowered.annotated.stored[lowered.sources[node.origin]]
+            tied[index] = groups[fakes.storage_of(tensor), tensor.storage_offset()]
+            tied[index].append(index)
+    return tied
+
+
+def _value(
+    index: int, graph: Graph, lowered: Lowered, known: dict[int, torch.Tensor]
+) -> torch.Tensor:
+    pending = [index]
+    while pending:
+        node = graph.nodes[pending[-1]]
+        if missing := [i for i in node.inputs if i not in known]:
+            pending += missing
+            continue
+        operands = [known[i] for i in node.inputs]
+        if node.type.stored:
+            value = lowered.annotated.stored[lowered.sources[node.origin]].detach()
+        elif node.op.name == "view":
+            value = operands[0].reshape(node.op.params["size"])
+        else:
+            op = target_of(node.op)
+            args, kwargs = schemas.unbind(op, node.op.arguments(operands))
+            value = op(*args, **kwargs)
+        known[pending.pop()] = value
+    return known[index]
+
+
+def _stored_form(value: torch.Tensor) -> torch.Tensor:
+    # `contiguous` ignores the strides of unit axes; serialisers read a memory order from them.
+    return value.contiguous().view(-1).view(value.shape)

@@ -1,0 +1,274 @@
+"""Running a graph on fake tensors, to learn its values and what its Python calls come to."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rewrite_engine.errors import ModelError
+from rewrite_engine.frontends.fx import fakes, schemas
+from rewrite_engine.frontends.fx.calls import Annotated, Call, Observed, attribute, nodes_in
+from rewrite_engine.frontends.fx.effects import (
+    GUARDS,
+    aliased_arguments,
+    is_arithmetic,
+    is_item,
+    is_pure,
+    written_by,
+)
+
+_TORCH_MODULES = ("torch", "_operator", "builtins")
+_STRIDE_METHODS = {"stride", "is_contiguous", "storage_offset", "data_ptr", "untyped_storage"}
+
+
+class _Recorder(TorchDispatchMode):
+    """Sees composite ops whole, provided that autograd is out of the way."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[OpOverload, dict[str, Any] | None, Any]] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if isinstance(op, HigherOrderOperator):
+            self.seen.append((op, None, result))  # type: ignore[arg-type]
+        elif op.namespace != "prim" and not schemas.name_of(op).startswith("sym_"):
+            self.seen.append((op, schemas.bind(schemas.parameters(op), args, kwargs or {}), result))
+        return result
+
+
+def needs_running(module: fx.GraphModule) -> bool:
+    """Whether the graph's own `meta["val"]` and targets leave something unknown."""
+    values = {node: node.meta.get("val") for node in module.graph.nodes}
+    for node, value in values.items():
+        if node.op in ("placeholder", "get_attr", "output") or node.target == GUARDS:
+            is_tensor = node.op == "get_attr" and torch.is_tensor(attribute(module, node.target))
+            if node.users and "val" not in node.meta and (is_tensor or node.op == "placeholder"):
+                return True
+        elif (node.users and value is None) or not _is_aten_level(node, values):
+            return True
+    tensors = [v for value in values.values() for v in _flat(value) if torch.is_tensor(v)]
+    return len({getattr(tensor, "fake_mode", None) for tensor in tensors} - {None}) > 1 or any(
+        not isinstance(tensor, FakeTensor) for tensor in tensors
+    )
+
+
+def _flat(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else (value,)
+
+
+def _is_aten_level(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
+    if schemas.unwrap(node.target) or isinstance(node.target, HigherOrderOperator):
+        return True
+    reads_tensor = any(torch.is_tensor(values[source]) for source in node.all_input_nodes)
+    return is_item(node, values) or (is_arithmetic(node) and not reads_tensor)
+
+
+def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotated:
+    """`examples` are flat, one for each placeholder; sizes in `meta["val"]` come before theirs."""
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    if all("val" in node.meta or not node.users for node in placeholders):
+        known = [node.meta.get("val") for node in placeholders]
+        mode = fakes.mode_of(known)
+        if mode is not None and mode.shape_env is not None:
+            with mode.shape_env.suppress_guards():
+                return _run(module, known, mode)
+        return _run(module, known, FakeTensorMode(shape_env=ShapeEnv()))
+    if examples is None:
+        raise ModelError('this graph has no meta["val"] for its inputs, so it needs example inputs')
+    static = _run(module, examples, FakeTensorMode(shape_env=ShapeEnv()))
+    # The graph was made for any size, and its result should be too. A size of 1 may be a batch.
+    for widens_batch in (True, False):
+        with contextlib.suppress(ModelError):
+            mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False))
+            general = _run(module, [_symbolic(x, mode, widens_batch) for x in examples], mode)
+            if _generalises(general, static):
+                static = general
+                break
+    static.sizes_are_guessed = True
+    return static
+
+
+def _symbolic(example: Any, mode: FakeTensorMode, widens_batch: bool) -> Any:
+    if type(example) is not torch.Tensor or example.layout != torch.strided:
+        return example
+    shape = [2 if widens_batch and (i, n) == (0, 1) else n for i, n in enumerate(example.shape)]
+    with FakeTensorMode():
+        like = torch.empty(shape, dtype=example.dtype, device=example.device)
+    context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * len(shape))
+    return mode.from_tensor(like, symbolic_context=context)
+
+
+def _generalises(general: Annotated, static: Annotated) -> bool:
+    """Whether what was learnt with symbolic sizes holds at the example's sizes too."""
+    actual = general.hints
+    for node in general.placeholders:
+        if torch.is_tensor(value := general.values[node]):
+            for size, number in zip(value.shape, static.values[node].shape, strict=True):
+                known = size if isinstance(size, int) else size.node.expr
+                if getattr(known, "is_Symbol", False):
+                    actual.setdefault(known, number)
+    for node, value in static.values.items():
+        for a, b in zip(_flat(general.values[node]), _flat(value), strict=False):
+            if torch.is_tensor(b) and all(isinstance(size, int) for size in b.shape):
+                sizes = [n if isinstance(n, int) else n.node.expr.xreplace(actual) for n in a.shape]
+                if sizes != list(b.shape):
+                    return False
+    return True
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Torch logs the traceback of an op that fails on fake tensors, and then raises it too."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def _run(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode) -> Annotated:
+    graph = Annotated(module, {})
+    supply = iter(inputs)
+    for node in graph.nodes[:-1]:
+        if node.op in ("placeholder", "get_attr"):
+            value = next(supply) if node.op == "placeholder" else attribute(module, node.target)
+            graph.values[node] = pytree.tree_map_only(torch.Tensor, lambda t: _fake(t, mode), value)
+        elif node.target == GUARDS:
+            graph.values[node] = None
+        else:
+            try:
+                with _quiet():
+                    graph.values[node] = _run_call(node, graph, mode)
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0] or type(error).__name__
+                message = f"node `{node.name}` cannot run on inputs of these types: {reason}"
+                raise ModelError(message) from error
+    return graph
+
+
+def _fake(tensor: torch.Tensor, mode: FakeTensorMode) -> torch.Tensor:
+    if isinstance(tensor, FakeTensor) and tensor.fake_mode is mode:
+        return tensor
+    fake: torch.Tensor = mode.from_tensor(tensor.detach(), static_shapes=True)
+    return fake
+
+
+def run_node(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any, mode: Any) -> Any:
+    """What a call gives on fake arguments. A module's own tensors are never touched."""
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    if callable(node.target):
+        return node.target(*args, **kwargs)
+    submodule = attribute(module, node.target)
+    with fakes.for_real():
+        state = {
+            name: _fake(tensor, mode)
+            for name, tensor in [*submodule.named_parameters(), *submodule.named_buffers()]
+        }
+    return torch.func.functional_call(submodule, state, tuple(args), dict(kwargs))
+
+
+def _run_call(node: fx.Node, graph: Annotated, mode: FakeTensorMode) -> Any:
+    # An op such as `t_` changes the shape of its operand, whose own record must not change.
+    given = {
+        source: value.detach() if _reshapes_in_place(node, value) else value
+        for source in node.all_input_nodes
+        for value in [graph.values[source]]
+    }
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mode)
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(enable_python_dispatcher())
+        if _is_aten_level(node, graph.values):
+            return run_node(graph.module, node, args, kwargs, mode)
+        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+        recorder = stack.enter_context(_Recorder())
+        result = run_node(graph.module, node, args, kwargs, mode)
+    _interpret(node, graph, given, recorder.seen, result)
+    return result
+
+
+def _reshapes_in_place(node: fx.Node, value: Any) -> bool:
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+    return torch.is_tensor(value) and name.endswith("_") and not name.endswith("__")
+
+
+def _interpret(
+    node: fx.Node, graph: Annotated, given: dict[fx.Node, Any], seen: list[Any], result: Any
+) -> None:
+    """Notes the one ATen op that a Python call came to, or else what it was seen to do."""
+    is_torchs = _is_torchs_own(node, graph.module)
+    name = getattr(node.target, "__name__", node.target)
+    if is_torchs and name == "contiguous" and len(node.args) == 1 and not node.kwargs:
+        op = torch.ops.aten.contiguous.default
+        graph.calls[node] = Call(op, {"self": node.args[0], "memory_format": None})
+        return
+    if is_torchs and len(seen) == 1 and (call := _as_call(node, given, *seen[0], result)):
+        graph.calls[node] = call
+        return
+    # Python code may hand back its operand for some strides and a copy for others.
+    may_alias = not seen or any(a is None or aliased_arguments(op) for op, a, _ in seen)
+    written = [t for op, a, _ in seen if a for t in pytree.tree_leaves(written_by(op, a))]
+    storages = {fakes.storage_of(tensor) for tensor in written} - {None}
+    inputs = [n for n, v in given.items() if any(map(torch.is_tensor, pytree.tree_leaves(v)))]
+    writes = [
+        source
+        for source in inputs
+        if storages.intersection(map(fakes.storage_of, pytree.tree_leaves(given[source])))
+    ]
+    is_harmless = all(a is not None and is_pure(op, a) for op, a, _ in seen)
+    holds_tensor = any(map(torch.is_tensor, pytree.tree_leaves(result)))
+    graph.observed[node] = Observed(
+        tuple(writes),
+        tuple(inputs if holds_tensor and (may_alias or writes) else ()),
+        is_torchs and is_harmless and result is not None and name not in _STRIDE_METHODS,
+    )
+
+
+def _is_torchs_own(node: fx.Node, module: fx.GraphModule) -> bool:
+    if node.op == "call_module":
+        return all(
+            type(part).__module__.startswith("torch.nn.")
+            and not (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks)
+            # These write or draw only in training, and the mode may be switched later.
+            and not any(word in type(part).__name__ for word in ("Dropout", "RReLU"))
+            for part in attribute(module, node.target).modules()
+        )
+    home = getattr(node.target, "__module__", None) or "torch"
+    return node.op == "call_method" or home.partition(".")[0] in _TORCH_MODULES
+
+
+def _as_call(
+    node: fx.Node, given: dict[fx.Node, Any], op: Any, arguments: Any, returned: Any, result: Any
+) -> Call | None:
+    if arguments is None or list(map(id, _flat(returned))) != list(map(id, _flat(result))):
+        return None
+    # Two nodes may have one fake value, as a tensor and its `contiguous()` do.
+    tensors = [(value, source) for source, value in given.items() if torch.is_tensor(value)]
+    sources = {id(value): source for value, source in tensors}
+    others = [value for value in given.values() if not torch.is_tensor(value)]
+    if len(sources) < len(tensors) or not all(map(_is_size, others)):
+        return None
+    if any(source.op == "placeholder" and not torch.is_tensor(given[source]) for source in given):
+        return None
+    named = pytree.tree_map_only(torch.Tensor, lambda t: sources.get(id(t), t), arguments)
+    is_closed = not any(map(torch.is_tensor, pytree.tree_leaves(named)))
+    return Call(op, named) if is_closed and len(set(nodes_in(named))) == len(sources) else None
+
+
+def _is_size(value: Any) -> bool:
+    return all(type(item) in (int, torch.SymInt) for item in _flat(value))

@@ -1,0 +1,78 @@
+"""Which of a node's metadata still holds after rewriting."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import Any
+
+from torch import fx
+
+from rewrite_engine.frontends.fx.lower import Lowered
+from rewrite_engine.terms import Graph
+
+ALWAYS_TRUE = ("from_node", "debug_handle", "stack_trace", "custom")
+RECOGNISED_BY = ("nn_module_stack", "source_fn_stack", "torch_fn")
+"""Back ends take the nodes that share these for one call of a known module or function."""
+_OF_THE_OLD_VALUE = ("val", "tensor_meta", "spec", "example_value", "eager_input_vals")
+
+
+def _call_of(node: fx.Node) -> Hashable:
+    sources, function = node.meta.get("source_fn_stack"), node.meta.get("torch_fn")
+    if not sources and not function:
+        return node
+    modules = node.meta.get("nn_module_stack") or [None]
+    return next(reversed(modules)), sources[-1][0] if sources else None, function and function[0]
+
+
+def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set[int]:
+    """The lowered nodes of each call that became several nodes, and has since been changed."""
+    members = defaultdict(list)
+    for origin, source in enumerate(lowered.sources):
+        if source.op.startswith("call"):
+            members[_call_of(source)].append(origin)
+    read = {
+        node.origin: [
+            graph.nodes[i].origin if not graph.nodes[i].rules else -1 for i in node.inputs
+        ]
+        for index, node in enumerate(graph.nodes)
+        if not node.rules and index not in folded
+    }
+    broken: set[int] = set()
+    for origins in members.values():
+        own = set(origins)
+        if len(own) > 1 and not all(
+            origin in read
+            and all(
+                old == new or old not in own
+                for old, new in zip(lowered.graph.nodes[origin].inputs, read[origin], strict=True)
+            )
+            for origin in origins
+        ):
+            broken |= own
+    return broken
+
+
+def inherited(
+    source: fx.Node, is_same_op: bool, keeps_value: bool, is_broken: bool
+) -> dict[str, Any]:
+    """The metadata of a node that is, or stands in for, `source`."""
+    if is_same_op:
+        dropped = RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value)
+        meta = {key: value for key, value in source.meta.items() if key not in dropped}
+    else:
+        meta = {key: source.meta[key] for key in ALWAYS_TRUE if key in source.meta}
+    # Later passes write into these, and the caller's graph must not see that.
+    return {
+        key: value.copy() if type(value) in (dict, list) else value for key, value in meta.items()
+    }
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost frame of the user's code, as "file:line: code"."""
+    lines = (node.meta.get("stack_trace") or "").strip().splitlines()
+    frames = [i for i, line in enumerate(lines) if line.strip().startswith('File "')]
+    own = [i for i in frames if "/torch/" not in lines[i].replace("\\", "/")] or frames
+    if not own:
+        return ""
+    file, _, rest = lines[own[-1]].strip().removeprefix('File "').partition('", line ')
+    code = lines[own[-1] + 1].strip() if own[-1] + 1 < len(lines) else ""
+    return f"{file}:{rest.partition(',')[0]}: {code}"

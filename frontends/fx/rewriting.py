@@ -1,0 +1,118 @@
+"""One FX graph through the pipeline, with the bodies of its control flow."""
+
+from dataclasses import dataclass, field
+
+from torch import fx
+from torch._ops import HigherOrderOperator
+
+from rewrite_engine.frontends.fx import provenance
+from rewrite_engine.frontends.fx.calls import Annotated, attribute
+from rewrite_engine.frontends.fx.effects import CONTROL_FLOW
+from rewrite_engine.frontends.fx.emit import Emitted, emit
+from rewrite_engine.frontends.fx.folding import Folding, fold
+from rewrite_engine.frontends.fx.lower import Boundary, Lowered, lower
+from rewrite_engine.frontends.fx.modules import assemble, stored_attributes
+from rewrite_engine.frontends.fx.propagate import needs_running
+from rewrite_engine.pipeline import Pipeline
+from rewrite_engine.report import RemainingPermute
+from rewrite_engine.terms import Graph
+
+_HAS_BODIES = CONTROL_FLOW | {"wrap_with_set_grad_enabled"}
+_SEEN_THROUGH = ("view", "clone", "getitem")
+
+
+@dataclass
+class Rewritten:
+    """One graph at each stage."""
+
+    lowered: Lowered
+    graph: Graph
+    emitted: Emitted
+    bodies: dict[str, fx.GraphModule] = field(default_factory=dict)
+    """The rewritten sub-graphs, by the attribute that holds each."""
+    children: list["Rewritten"] = field(default_factory=list)
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether the new graph differs in more than names."""
+        if self.emitted.constants or any(child.is_changed for child in self.children):
+            return True
+        if self.graph is self.lowered.graph:
+            return False
+        return _outline(self.lowered.annotated.nodes) != _outline(list(self.emitted.graph.nodes))
+
+
+def _outline(nodes: list[fx.Node]) -> list[object]:
+    position = {node: f"%{index}" for index, node in enumerate(nodes)}
+    return [(n.target, repr(fx.node.map_arg((n.args, n.kwargs), position.get))) for n in nodes]
+
+
+def rewrite(
+    annotated: Annotated, boundary: Boundary, pipeline: Pipeline, fold_constants: bool
+) -> Rewritten:
+    with pipeline.phase("lower"):
+        lowered = lower(annotated, boundary)
+    graph = pipeline.rewrite(lowered.graph, lowered.dialect, lowered.describe)
+    with pipeline.phase("emit"):
+        folding = fold(graph, lowered) if fold_constants else Folding()
+        result = Rewritten(lowered, graph, emit(graph, lowered, boundary, folding))
+        _count(result, pipeline)
+    for target, body in _bodies(annotated).items():
+        values = {node: node.meta.get("val") for node in body.graph.nodes}
+        inner = Annotated(body, values, stored=stored_attributes(body))
+        # Branches must agree in strides, and so must a loop's carried values.
+        child = rewrite(inner, Boundary(exact_strides=True), pipeline, fold_constants=False)
+        with pipeline.phase("emit"):
+            result.bodies[target] = assemble(body, child.emitted, child.bodies, ())
+        result.children.append(child)
+    return result
+
+
+def _bodies(annotated: Annotated) -> dict[str, fx.GraphModule]:
+    found = {}
+    for node in annotated.nodes:
+        if node.op == "get_attr" and node.users and all(map(_takes_bodies, node.users)):
+            body = attribute(annotated.module, node.target)
+            if isinstance(body, fx.GraphModule) and not needs_running(body):
+                found[str(node.target)] = body
+    return found
+
+
+def _takes_bodies(node: fx.Node) -> bool:
+    return isinstance(node.target, HigherOrderOperator) and node.target.name() in _HAS_BODIES
+
+
+def _permutes(graph: Graph) -> list[int]:
+    return [i for i, n in enumerate(graph.nodes) if n.op.name == "permute" and not n.type.constant]
+
+
+def _count(result: Rewritten, pipeline: Pipeline) -> None:
+    report, graph, lowered = pipeline.report, result.graph, result.lowered
+    report.before.nodes += len(lowered.annotated.nodes)
+    report.after.nodes += len(result.emitted.graph.nodes)
+    for census, counted in ((report.before, lowered.graph), (report.after, graph)):
+        sizes = [counted.nodes[index].type.nbytes for index in _permutes(counted)]
+        census.permutes += len(sizes)
+        census.permuted_bytes += sum(sizes)
+    users, outputs = graph.users(), set(graph.outputs)
+    for index in _permutes(graph):
+        node = producer = graph.nodes[index]
+        while producer.inputs and (producer is node or producer.op.name in _SEEN_THROUGH):
+            producer = graph.nodes[producer.inputs[0]]
+        consumers, pending = [], [index]
+        for value in pending:
+            consumers += ["output"] * (value in outputs)
+            for user in users[value]:
+                if graph.nodes[user].op.name in _SEEN_THROUGH:
+                    pending.append(user)
+                else:
+                    consumers.append(graph.nodes[user].op.name)
+        report.remaining.append(
+            RemainingPermute(
+                result.emitted.nodes[index].name,
+                node.type.nbytes,
+                producer.op.name,
+                tuple(dict.fromkeys(consumers)),
+                provenance.source_line(lowered.sources[node.origin]),
+            )
+        )

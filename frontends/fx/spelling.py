@@ -1,0 +1,149 @@
+"""One operator for all the spellings of it, with its arguments in one normal form."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from rewrite_engine.frontends.fx import schemas
+from rewrite_engine.terms import Op, Term, Type, Value, is_symbolic, split_operands
+
+_PERMUTES = ["transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T", "movedim", "moveaxis"]
+_VIEWS = ["_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"]
+RESPELLED = (
+    dict.fromkeys(_PERMUTES, "permute")
+    | dict.fromkeys([*_VIEWS, "view_as", "reshape_as"], "view")
+    | dict.fromkeys(["expand_as", "broadcast_to"], "expand")
+    | dict.fromkeys(["contiguous", "alias", "lift_fresh_copy"], "clone")
+    | {"dim_order_ops::_clone_dim_order": "clone"}
+    | dict.fromkeys(["to", "dim_order_ops::_to_dim_order_copy"], "_to_copy")
+)
+"""Ops that become another op, with other parameters."""
+
+_SYNONYMS = {"channels_last::permute_copy": "permute", "concat": "cat", "concatenate": "cat"}
+_EMPTY_MEANS_ALL = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "var_mean", "std_mean"}
+_AXIS_OF_RESULT = {"stack"}
+_NOT_AXES = {"tile", "_new_zeros_with_same_feature_meta", "diag_embed", "sym_size", "sym_stride"}
+
+
+@functools.cache
+def plain_name(name: str) -> str:
+    """`slice` for `slice_copy`, and so on: the same parameters and the same values."""
+    if name.endswith("_copy") and name != "lift_fresh_copy":
+        ops = schemas.overloads(name)
+        if ops and torch.Tag.view_copy in ops[0].tags and schemas.packet(name[:-5]):
+            return name[:-5]
+    return _SYNONYMS.get(name, name)
+
+
+def make_term(
+    name: str, variant: str, arguments: dict[str, Any], type: Type, notes: tuple[Hashable, ...] = ()
+) -> Term:
+    """A term is constant if its operands are, and no size of it is left to run time."""
+    params, operands = split_operands(arguments)
+    if all(operand.constant for operand in operands) and not is_symbolic((*params.values(),)):
+        items = tuple([item._replace(constant=True) for item in type.items])
+        type = type._replace(constant=True, items=items, number=_number(name, arguments, type))
+    return Term(Op(name, params, variant, notes), operands, type)
+
+
+def _number(name: str, arguments: dict[str, Any], type: Type) -> float | None:
+    if type.shape or "float" not in type.dtype:
+        return None
+    if name in ("clone", "detach", "_to_copy"):
+        return arguments["self"].type.number  # type: ignore[no-any-return]
+    return arguments.get({"full": "fill_value", "scalar_tensor": "s"}.get(name, ""))
+
+
+def normal_term(
+    op: OpOverload, arguments: dict[str, Any], type: Type, notes: tuple[Hashable, ...] = ()
+) -> Term:
+    """`arguments` hold `Value`s for tensors, and tuples for lists."""
+    name, variant = plain_name(schemas.name_of(op)), schemas.variant_of(op)
+    target = RESPELLED.get(name, name)
+    x = arguments.get("self", arguments.get("input"))
+    if target == "permute":
+        return make_term(
+            target, "default", {"self": x, "dims": _dims(name, x, arguments)}, type, notes
+        )
+    if target == "view" and variant != "dtype":
+        return make_term(target, "default", {"self": x, "size": type.shape}, type, notes)
+    if target == "view":
+        return make_term("view.dtype", variant, arguments, type, notes)
+    if target in ("clone", "_to_copy") and isinstance(x, Value) and x.type.device == type.device:
+        name, arguments = (
+            ("clone", {}) if x.dtype == type.dtype else (target, {"dtype": type.dtype})
+        )
+        return _with_defaults(name, "default", {"self": x, **arguments}, type, notes)
+    if target == "expand":
+        return _with_defaults(target, "default", {"self": x, "size": type.shape}, type, notes)
+    if name == "pad" and arguments["mode"] == "constant":
+        value = 0 if arguments["value"] is None else arguments["value"]
+        arguments = {"self": x, "pad": arguments["pad"], "value": value}
+        return make_term("constant_pad_nd", "default", arguments, type, notes)
+    if name in ("sum", "mean") and variant == "default":
+        variant = "dim_IntList" if name == "sum" else "dim"
+        arguments = {"self": x, "dim": None, "keepdim": False, "dtype": arguments["dtype"]}
+    op = schemas.overload(name, variant) if _has_overload(name, variant) else op
+    name = schemas.name_of(op)
+    for parameter in schemas.parameters(op):
+        if parameter.is_axis:
+            value = normal_axes(op, arguments, type, parameter.name, arguments[parameter.name])
+            arguments = {**arguments, parameter.name: value}
+    return make_term(name, schemas.variant_of(op), arguments, type, notes)
+
+
+@functools.cache
+def _has_overload(name: str, variant: str) -> bool:
+    return hasattr(schemas.packet(name), variant)
+
+
+def _with_defaults(
+    name: str, variant: str, given: dict[str, Any], type: Type, notes: tuple[Hashable, ...]
+) -> Term:
+    arguments = schemas.bind(schemas.parameters(schemas.overload(name, variant)), (), given)
+    assert arguments is not None
+    return make_term(name, variant, arguments, type, notes)
+
+
+def _dims(name: str, x: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
+    dims, rank = list(range(x.rank)), x.rank
+    axes = [value for value in arguments.values() if value is not x]
+    if rank < 2:
+        return tuple(dims)
+    if name == "permute":
+        return tuple([axis % rank for axis in arguments["dims"]])
+    if name in ("t", "numpy_T"):
+        return tuple(dims[::-1])
+    if name in ("movedim", "moveaxis"):
+        sources, places = ([a % rank for a in (v if isinstance(v, tuple) else (v,))] for v in axes)
+        placed = dict(zip(places, sources, strict=True))
+        rest = iter([axis for axis in dims if axis not in sources])
+        return tuple([placed[place] if place in placed else next(rest) for place in dims])
+    a, b = axes or (-2, -1)
+    dims[a], dims[b] = dims[b], dims[a]
+    return tuple(dims)
+
+
+def normal_axes(
+    op: OpOverload, arguments: dict[str, Any], type: Type, argument: str, value: Any
+) -> Any:
+    """Axes counted from 0, and "all axes" spelled out. A pattern's variables stay as they are."""
+    name = schemas.name_of(op)
+    if op.namespace not in ("aten", "quantized_decomposed") or name in _NOT_AXES:
+        return value
+    operands = split_operands(arguments)[1]
+    rank = len(type.shape) if name in _AXIS_OF_RESULT | {"cat"} else operands and operands[0].rank
+    if not rank:
+        return value
+    if "List" in schemas.kinds(op)[argument]:
+        if name in _EMPTY_MEANS_ALL and value in (None, ()):
+            return tuple(range(rank))
+        value = (value,) if isinstance(value, int) else value
+    if isinstance(value, tuple):
+        axes = [axis % rank if isinstance(axis, int) else axis for axis in value]
+        is_set = "keepdim" in arguments and all(isinstance(axis, int) for axis in axes)
+        return tuple(sorted(axes) if is_set else axes)
+    return value % rank if isinstance(value, int) else value

@@ -1,0 +1,152 @@
+"""Torch's types and symbolic sizes as the engine's, and back."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
+
+from rewrite_engine.frontends.fx.schemas import DTYPES
+from rewrite_engine.sizes import Dim, Size, Symbol
+from rewrite_engine.terms import Type
+
+UNKNOWN = Type()
+
+_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+}
+
+Apply = Callable[[Callable[..., Any], Any, Any], Any]
+
+
+class Source(NamedTuple):
+    """A symbol is `(size - offset) / factor`, for the size of an input's axis or an input itself."""
+
+    node: fx.Node
+    axis: int | None
+    value: torch.SymInt
+    factor: int
+    offset: int
+
+
+class Symbols:
+    """The symbolic sizes of one graph. Only those that its inputs determine are known."""
+
+    def __init__(self, inputs: Iterable[tuple[fx.Node, Any]], hints: Mapping[Any, int]) -> None:
+        self._hints = hints
+        self.sources: dict[Any, Source] = {}
+        self._expressions: dict[Symbol, Any] = {}
+        self._dims: dict[Any, Dim | None] = {}
+        for node, value in inputs:
+            is_dense = isinstance(value, torch.Tensor) and not value.is_nested
+            for axis, size in enumerate(value.shape) if is_dense else [(None, value)]:
+                if isinstance(size, torch.SymInt):
+                    self._add_source(node, axis, size)
+
+    def _add_source(self, node: fx.Node, axis: int | None, size: torch.SymInt) -> None:
+        offset, term = size.node.expr.as_coeff_Add()
+        factor, symbol = term.as_coeff_Mul()
+        is_linear = symbol.is_Symbol and factor.is_Integer and size.node.hint is not None
+        if is_linear and (
+            symbol not in self.sources or self.sources[symbol].value.node.expr != symbol
+        ):
+            self.sources[symbol] = Source(node, axis, size, int(factor), int(offset))
+
+    def dim(self, size: int | torch.SymInt) -> Dim | None:
+        if isinstance(size, int):
+            return size
+        expression = size.node.expr
+        if expression not in self._dims:
+            self._dims[expression] = self._factored(expression)
+        return self._dims[expression]
+
+    def _factored(self, expression: Any) -> Dim | None:
+        if expression.is_Integer:
+            return int(expression)
+        if not self._is_computable(expression):
+            return None
+        coefficient, factors = sympy.factor(expression).as_coeff_mul()
+        if (
+            not coefficient.is_Integer
+            or coefficient < 0
+            or not all(map(self._is_computable, factors))
+        ):
+            coefficient, factors = 1, (expression,)
+        hints = {
+            s: (int(o.value.node.hint) - o.offset) // o.factor for s, o in self.sources.items()
+        }
+        symbols = []
+        for factor in factors:
+            base, power = factor.as_base_exp()
+            name = str(base) if base.is_Symbol else f"({base})"
+            symbol = Symbol(name, max(int(base.subs(self._hints).subs(hints)), 0))
+            self._expressions[symbol] = base
+            symbols += [symbol] * int(power)
+        return Size(int(coefficient), tuple(sorted(symbols)))
+
+    def _is_computable(self, expression: Any) -> bool:
+        if expression.is_Integer or expression in self.sources:
+            return True
+        if expression.is_Pow and not (expression.exp.is_Integer and expression.exp > 0):
+            return False
+        is_known = expression.is_Pow or type(expression).__name__ in _FUNCTIONS
+        return is_known and all(map(self._is_computable, expression.args))
+
+    def type(self, value: Any) -> Type:
+        if isinstance(value, list | tuple):
+            items = tuple(map(self.type, value))
+            return Type(items=items) if items and all(item.dtype for item in items) else UNKNOWN
+        if not is_plain_tensor(value):
+            return UNKNOWN
+        shape: tuple[Any, ...] = tuple(value.shape)
+        if self.sources or torch.SymInt in map(type, shape):
+            shape = tuple(map(self.dim, shape))
+        device = value.fake_device if type(value) is FakeTensor else value.device
+        return UNKNOWN if None in shape else Type(shape, DTYPES[value.dtype], str(device))
+
+    def compute(self, dim: Dim, read: Callable[[Source], Any], apply: Apply) -> Any:
+        """Works a size out from the inputs, which `read` gives, by operations that `apply` does."""
+
+        def fold(function: Callable[..., Any], values: list[Any]) -> Any:
+            return functools.reduce(lambda a, b: apply(function, a, b), values)
+
+        def visit(expression: Any) -> Any:
+            if expression.is_Integer:
+                return int(expression)
+            if expression.is_Pow:
+                return fold(operator.mul, [visit(expression.base)] * int(expression.exp))
+            if source := self.sources.get(expression):
+                value = read(source)
+                value = apply(operator.sub, value, source.offset) if source.offset else value
+                return (
+                    apply(operator.floordiv, value, source.factor) if source.factor != 1 else value
+                )
+            return fold(_FUNCTIONS[type(expression).__name__], list(map(visit, expression.args)))
+
+        if isinstance(dim, int):
+            return dim
+        factors = [visit(self._expressions[symbol]) for symbol in dim.symbols]
+        return fold(operator.mul, factors + [dim.coefficient] * (dim.coefficient != 1))
+
+    def symint(self, dim: Dim) -> Any:
+        return self.compute(dim, lambda source: source.value, lambda function, a, b: function(a, b))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Subclasses, and sparse, nested or quantized tensors, have rules of their own."""
+    return (
+        type(value) in (FakeTensor, torch.Tensor, torch.nn.Parameter)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )

@@ -1,0 +1,52 @@
+"""What every kind of model is given, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from rewrite_engine.errors import OptionError
+from rewrite_engine.frontends.fx.rewriting import Rewritten
+from rewrite_engine.pipeline import Pipeline
+
+T = TypeVar("T")
+Orders = dict[int, tuple[int, ...]]
+
+
+class Inputs(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    pipeline: Pipeline
+    examples: Inputs | None = None
+    fold_constants: bool = True
+    free_inputs: Sequence[int] = ()
+    free_outputs: Sequence[int] = ()
+    exact_strides: bool = False
+
+
+class Outcome(NamedTuple):
+    model: Any
+    rewritten: Rewritten
+    input_orders: Orders
+    output_orders: Orders
+
+
+def as_inputs(example_inputs: Any) -> Inputs | None:
+    """A tuple or list is the positional arguments, a dict the keyword ones; else it is the one."""
+    if example_inputs is None or isinstance(example_inputs, Inputs):
+        return example_inputs
+    if isinstance(example_inputs, dict):
+        return Inputs((), dict(example_inputs))
+    is_several = type(example_inputs) in (tuple, list)
+    return Inputs(tuple(example_inputs) if is_several else (example_inputs,), {})
+
+
+def chosen(items: Sequence[T], positions: Sequence[int], what: str) -> dict[int, T]:
+    for position in positions:
+        if type(position) is not int or not 0 <= position < len(items):
+            count = len(items)
+            raise OptionError(f"free_{what}s has {position!r}, but the model has {count} {what}s")
+    return {position: items[position] for position in positions}

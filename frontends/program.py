@@ -1,0 +1,173 @@
+"""Optimizing an `ExportedProgram`, whose weights are placeholders that its signature explains."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.utils import _pytree as pytree
+
+from rewrite_engine.errors import ModelError
+from rewrite_engine.frontends.fx import fakes
+from rewrite_engine.frontends.fx.calls import Annotated
+from rewrite_engine.frontends.fx.emit import Emitted
+from rewrite_engine.frontends.fx.lower import Boundary
+from rewrite_engine.frontends.fx.modules import assemble, like_source, private_copy
+from rewrite_engine.frontends.fx.propagate import needs_running, propagate
+from rewrite_engine.frontends.fx.rewriting import Rewritten, rewrite
+from rewrite_engine.frontends.job import Job, Orders, Outcome, chosen
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_UPDATES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
+
+
+def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
+    with job.pipeline.phase("lower"):
+        annotated, specs = annotate_program(program)
+    signature = program.graph_signature
+    user_inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+    returned = pytree.tree_leaves(annotated.nodes[-1].args[0], is_leaf=lambda leaf: leaf is None)
+    # Slots count the outputs that are nodes; positions count the outputs that are the user's.
+    slots = iter(range(len(returned)))
+    slot_of = [next(slots) if isinstance(value, fx.Node) else None for value in returned]
+    user_slots = [
+        slot
+        for slot, spec in zip(slot_of, signature.output_specs, strict=True)
+        if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    free_inputs = chosen(user_inputs, job.free_inputs, "input")
+    free_outputs = chosen(user_slots, job.free_outputs, "output")
+    if None in free_outputs.values():
+        raise ModelError("only an output that is a tensor has a layout to free")
+    updated = {spec.target for spec in signature.output_specs if spec.kind.name in _UPDATES}
+    recorded = {
+        argument.name
+        for entry in program.module_call_graph
+        if entry.signature
+        for argument in (*entry.signature.inputs, *entry.signature.outputs)
+    }
+    boundary = Boundary(
+        changing={node for node, spec in specs.items() if (spec.target or node.name) in updated},
+        watched=[node for node in annotated.nodes if node.name in recorded],
+        free_inputs=set(free_inputs.values()),
+        free_outputs={slot for slot in free_outputs.values() if slot is not None},
+    )
+    rewritten = rewrite(annotated, boundary, job.pipeline, job.fold_constants)
+    emitted = rewritten.emitted
+    input_orders = {
+        position: emitted.input_orders.get(node, tuple(range(annotated.values[node].dim())))
+        for position, node in free_inputs.items()
+    }
+    output_orders = {
+        position: emitted.output_orders[slot or 0] for position, slot in free_outputs.items()
+    }
+    with job.pipeline.phase("emit"):
+        result = _assemble(program, rewritten, specs, boundary, input_orders)
+    return Outcome(result, rewritten, input_orders, output_orders)
+
+
+def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node, InputSpec]]:
+    module = program.graph_module
+    if needs_running(module):
+        annotated = propagate(module, None)
+    else:
+        annotated = Annotated(module, {node: node.meta.get("val") for node in module.graph.nodes})
+    specs = dict(zip(annotated.placeholders, program.graph_signature.input_specs, strict=True))
+    for node, spec in specs.items():
+        if spec.kind in _STORED:
+            target = str(spec.target)
+            store = program.state_dict if target in program.state_dict else program.constants
+            annotated.stored[node] = store[target]
+    return annotated, specs
+
+
+def _assemble(
+    program: ExportedProgram,
+    rewritten: Rewritten,
+    specs: dict[fx.Node, InputSpec],
+    boundary: Boundary,
+    input_orders: Orders,
+) -> ExportedProgram:
+    emitted, stored = rewritten.emitted, rewritten.lowered.annotated.stored
+    state_dict, constants = copy.copy(program.state_dict), dict(program.constants)
+
+    def store_of(spec: InputSpec) -> dict[str, Any]:
+        return state_dict if spec.target in program.state_dict else constants
+
+    _drop_ties(emitted, stored)
+    new_specs = {new: copy.deepcopy(specs[old]) for old, new in emitted.inputs.items()}
+    copies: dict[int, torch.Tensor] = {}
+    for old in stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}:
+        own = copies.setdefault(id(stored[old]), private_copy(stored[old]))
+        store_of(specs[old])[str(specs[old].target)] = own
+    taken = {name.partition(".")[0] for name in (*state_dict, *constants)}
+    for constant in emitted.constants:
+        spec = specs[constant.source]
+        target = f"{str(spec.target).replace('.', '_')}_folded"
+        while target in taken:
+            target += "_"
+        taken.add(target)
+        store_of(spec)[target] = like_source(constant, stored[constant.source])
+        argument = TensorArgument(constant.node.name)
+        new_specs[constant.node] = dataclasses.replace(spec, arg=argument, target=target)
+    for old in emitted.dropped:
+        store_of(specs[old]).pop(str(specs[old].target), None)
+
+    graph = emitted.graph
+    returned = pytree.tree_leaves(graph.output_node().args[0], is_leaf=lambda leaf: leaf is None)
+    output_specs = copy.deepcopy(program.graph_signature.output_specs)
+    for spec, value in zip(output_specs, returned, strict=True):
+        if isinstance(value, fx.Node):
+            spec.arg.name = value.name
+    signature = ExportGraphSignature(
+        [new_specs[node] for node in graph.find_nodes(op="placeholder", sort=True)], output_specs
+    )
+    result = ExportedProgram(
+        root=assemble(program.graph_module, emitted, rewritten.bodies, ()),
+        graph=graph,
+        graph_signature=signature,
+        state_dict=state_dict,
+        range_constraints=dict(program.range_constraints),
+        module_call_graph=_module_calls(program, emitted),
+        example_inputs=_reordered(program.example_inputs, input_orders),
+        constants=constants,
+        verifiers=program.verifiers,
+    )
+    if not input_orders:
+        result._guards_code = copy.copy(program._guards_code)
+    return result
+
+
+def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
+    """Export lists a tied weight under each of its names, and reads one. The others go with it."""
+    gone = {fakes.storage_of(stored[old]) for old in emitted.dropped}
+    for old, tensor in stored.items():
+        if not old.users and fakes.storage_of(tensor) in gone:
+            emitted.dropped.append(old)
+            emitted.graph.erase_node(emitted.inputs.pop(old))
+
+
+def _module_calls(program: ExportedProgram, emitted: Emitted) -> list[Any]:
+    names = {old.name: new.name for old, new in emitted.watched.items()}
+    entries = [copy.copy(entry) for entry in program.module_call_graph]
+    for entry in entries:
+        if entry.signature:
+            signature = entry.signature = copy.copy(entry.signature)
+            signature.inputs, signature.outputs = copy.deepcopy(
+                (signature.inputs, signature.outputs)
+            )
+            for argument in (*signature.inputs, *signature.outputs):
+                argument.name = names.get(argument.name, argument.name)
+    return entries
+
+
+def _reordered(examples: Any, orders: Orders) -> Any:
+    if examples is None or not orders:
+        return examples
+    leaves, structure = pytree.tree_flatten(examples)
+    for position, order in orders.items():
+        leaves[position] = leaves[position].permute(order).contiguous()
+    return pytree.tree_unflatten(leaves, structure)

@@ -1,0 +1,55 @@
+"""What a rule makes of one match."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rewrite_engine.dialect import NumberForTensor
+from rewrite_engine.errors import RewriteError, RuleError
+from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
+from rewrite_engine.language.query import Query
+from rewrite_engine.language.rule import Rule
+from rewrite_engine.language.unify import Bindings
+from rewrite_engine.terms import Type, Value
+
+
+class RuleFailed(Exception):
+    """A rule misbehaved. The caller knows at which node, and turns this into a `RuleError`."""
+
+    def at(self, rule: Rule, node: str) -> RuleError:
+        return rule.error(f"at {node}: {self}")
+
+
+def failure(error: Exception) -> RuleFailed:
+    kind = "" if isinstance(error, RewriteError | RuleFailed) else f"{type(error).__name__}: "
+    return RuleFailed(f"{kind}{error}")
+
+
+def outputs(
+    query: Query, bindings: Bindings, roots: Sequence[Type], context: Context
+) -> list[tuple[Bindings, tuple[Value, ...]]]:
+    """Each solution of the rule's conditions, with the values that the roots then equal."""
+    found = []
+    try:
+        for solution in solve(query.clauses, bindings, context):
+            try:
+                output = evaluate(query.rule.output, solution, context)
+            except (Declined, NumberForTensor):
+                continue
+            found.append((solution, _checked(output, roots)))
+    except NumberForTensor:
+        return []
+    except Exception as error:
+        raise failure(error) from error
+    return found
+
+
+def _checked(output: Any, roots: Sequence[Type]) -> tuple[Value, ...]:
+    values = output if type(output) is tuple else (output,)
+    if len(values) != len(roots):
+        raise RuleFailed(f"it gave {len(values)} values for {len(roots)} matched")
+    for value, root in zip(values, roots, strict=True):
+        if not isinstance(value, Value):
+            raise RuleFailed(f"it gave {value!r}, which is no term, in place of {root}")
+        if not value.type.agrees_with(root):
+            raise RuleFailed(f"it gave {value.type} in place of {root}")
+    return values

@@ -1,0 +1,143 @@
+"""Where the engine, the built-in rules and the torch frontend meet."""
+
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rewrite_engine.cost import CostFunction
+from rewrite_engine.errors import OptionError
+from rewrite_engine.frontends.fx.dialect import TorchDialect
+from rewrite_engine.frontends.job import Job, Outcome, as_inputs
+from rewrite_engine.frontends.models import optimize_model
+from rewrite_engine.language.loader import Loader
+from rewrite_engine.language.rule import Rule, RuleSet, did_you_mean
+from rewrite_engine.limits import Limits
+from rewrite_engine.pipeline import Pipeline
+from rewrite_engine.report import Report
+from rewrite_engine.rules import BOUNDARY, PRELUDE, SETS
+
+RuleSource = str | os.PathLike[str] | Rule
+Rules = RuleSource | Iterable[RuleSource] | None
+
+
+@dataclass(frozen=True)
+class Result:
+    model: Any
+    """The kind that went in; an `nn.Module` comes back as a `GraphModule`."""
+    report: Report
+    input_orders: dict[int, tuple[int, ...]]
+    """For each freed input: the model now takes `x.permute(order)`."""
+    output_orders: dict[int, tuple[int, ...]]
+    """For each freed output: the model now returns `y.permute(order)`."""
+    _outcome: Outcome = field(repr=False, compare=False)
+    _pipeline: Pipeline = field(repr=False, compare=False)
+
+
+def optimize(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    rules: Rules = None,
+    cost: CostFunction | None = None,
+    limits: Limits | None = None,
+    fold_constants: bool = True,
+    verify: bool = False,
+    free_inputs: Sequence[int] = (),
+    free_outputs: Sequence[int] = (),
+) -> Result:
+    """The cheapest model that the rules can show to equal `model`, which is left as it is.
+
+    Args:
+        model: An `ExportedProgram`, a `GraphModule`, an `nn.Module` or a traced function.
+        example_inputs: A tuple of arguments or a dict of keyword arguments. Needed where the
+            model does not know its inputs' types.
+        rules: Names of built-in sets, paths of rule files, and `Rule`s. By default `["layout"]`.
+        cost: Prices a `Term`, or returns `None` to leave it the default price.
+        limits: Bounds on the search.
+        fold_constants: Whether permutes and views of weights are done now and stored.
+        verify: Whether to run both models and raise `VerificationError` if they differ.
+        free_inputs: Positions, among the flattened inputs, of those that may change layout.
+        free_outputs: The same for outputs.
+    """
+    chosen = _listed(rules) + ([BOUNDARY] if free_inputs or free_outputs else [])
+    pipeline = new_pipeline(chosen, cost, limits)
+    job = Job(pipeline, as_inputs(example_inputs), fold_constants, free_inputs, free_outputs)
+    outcome = optimize_model(model, job)
+    if verify:
+        from rewrite_engine.frontends.verify import verify_outcome
+
+        with pipeline.phase("verify"):
+            verify_outcome(model, outcome, job.examples)
+    orders = outcome.input_orders, outcome.output_orders
+    return Result(outcome.model, pipeline.report, *orders, outcome, pipeline)
+
+
+def new_pipeline(rules: Rules, cost: CostFunction | None, limits: Limits | None) -> Pipeline:
+    if cost is not None and not callable(cost):
+        raise OptionError(f"cost must be a function of a term, not {cost!r}")
+    if limits is not None and not isinstance(limits, Limits):
+        raise OptionError(f"limits must be a `Limits`, not {limits!r}")
+    return Pipeline(rule_set(rules), cost, limits or Limits())
+
+
+def rule_set(rules: Rules) -> RuleSet:
+    """The chosen rules, checked, with the built-in declarations about ops."""
+    sources = [_resolved(source) for source in _listed(rules)]
+    cached = _cached_rules(tuple(sources))
+    if any(_stamp(file) != stamp for file, stamp in cached[1]):
+        _cached_rules.cache_clear()
+        cached = _cached_rules(tuple(sources))
+    return cached[0]
+
+
+def _listed(rules: Rules) -> list[Any]:
+    if rules is None:
+        return ["layout"]
+    return list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
+
+
+def _resolved(source: Any) -> Rule | Path:
+    if isinstance(source, Rule):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"rules are set names, paths and `Rule`s, not {source!r}")
+    if source in SETS:
+        return SETS[str(source)]
+    if isinstance(source, str) and source.isidentifier() and not os.path.isfile(source):
+        advice = did_you_mean(source, SETS) or f"; the built-in ones are {', '.join(SETS)}"
+        raise OptionError(f"unknown rule set `{source}`{advice}")
+    return Path(source).absolute()
+
+
+@functools.cache
+def _prelude() -> RuleSet:
+    loader = Loader(RuleSet(), TorchDialect(), SETS)
+    for path in PRELUDE:
+        loader.add_file(path)
+    return loader.rules
+
+
+@functools.lru_cache(maxsize=64)
+def _cached_rules(
+    sources: tuple[Rule | Path, ...],
+) -> tuple[RuleSet, list[tuple[str, bytes | None]]]:
+    """Also what the user's files held, since they may be edited between calls."""
+    loader = Loader(_prelude().copy(), TorchDialect(), SETS)
+    for source in sources:
+        if isinstance(source, Rule):
+            loader.add_rule(source)
+        else:
+            loader.add_file(source)
+    built_in = BOUNDARY.resolve().parent
+    own = [file for file in loader.rules.files if Path(file).parent != built_in]
+    return loader.rules, [(file, _stamp(file)) for file in own]
+
+
+def _stamp(file: str) -> bytes | None:
+    try:
+        return Path(file).read_bytes()
+    except OSError:
+        return None

@@ -1,0 +1,96 @@
+"""What a node costs: an estimate of its run time, in the time it takes to move one byte."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rewrite_engine.errors import OptionError
+from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
+from rewrite_engine.language.matching import Matched, match_site, op_fits
+from rewrite_engine.language.query import Query
+from rewrite_engine.sizes import hint, product
+from rewrite_engine.terms import OPAQUE, Signature, Term, Value
+
+CostFunction = Callable[[Term], float | None]
+
+NODE_CHARGE = 256.0
+OPERATION_CHARGE = 0.125
+
+
+def kernel_cost(read: float, written: float, operations: float) -> float:
+    return NODE_CHARGE + read + written + OPERATION_CHARGE * operations
+
+
+def elements(value: Value) -> int:
+    return sum(hint(product(item.shape)) for item in value.type.items or (value.type,))
+
+
+def default_cost(term: Term) -> float:
+    """Reads each operand once, writes the result, and does one operation for each element."""
+    read = sum(operand.type.nbytes for operand in term.operands)
+    return kernel_cost(read, term.type.nbytes, elements(term))
+
+
+class CostModel:
+    """The user's function if it answers, else the latest `cost` that fits, else the default."""
+
+    def __init__(
+        self, declared: Iterable[Query], context: Context, custom: CostFunction | None
+    ) -> None:
+        self.declared = list(declared)[::-1]
+        self.context = context
+        self.custom = custom
+        self._by_op: dict[tuple[str, str], list[Query]] = {}
+        self._known: dict[Signature, float] = {}
+
+    def __call__(self, signature: Signature) -> float:
+        if signature.type.constant or signature.op.variant == OPAQUE:
+            return 0.0
+        cost = self._known.get(signature)
+        if cost is None:
+            cost = self._known[signature] = self._price(signature)
+        return cost
+
+    def _price(self, signature: Signature) -> float:
+        if self.custom is not None:
+            try:
+                answer = self.custom(signature.term())
+            except Exception as error:
+                message = f"the cost function raised {error!r} for {signature.term()}"
+                raise OptionError(message) from error
+            if answer is not None:
+                if not _is_cost(answer):
+                    raise OptionError(f"the cost function {_complaint(answer, signature)}")
+                return float(answer)
+        op = signature.op
+        if (op.name, op.variant) not in self._by_op:
+            fitting = [q for q in self.declared if op_fits(q.sites[0], op, self.context)]
+            self._by_op[op.name, op.variant] = fitting
+        for query in self._by_op[op.name, op.variant]:
+            try:
+                answer = self._declared_price(query, signature)
+            except Exception as error:
+                raise query.rule.error(f"it raised {error!r} for {signature.term()}") from error
+            if answer is not None:
+                if not _is_cost(answer):
+                    raise query.rule.error(f"it {_complaint(answer, signature)}")
+                return float(answer)
+        return default_cost(signature.term())
+
+    def _declared_price(self, query: Query, signature: Signature) -> Any:
+        site = query.sites[0]
+        for fit in match_site(site, Matched(signature, site.owner), self.context):
+            for bindings in solve(query.clauses, fit.bindings, self.context):
+                try:
+                    return evaluate(query.rule.output, bindings, self.context)
+                except Declined:
+                    continue
+        return None
+
+
+def _is_cost(answer: Any) -> bool:
+    return isinstance(answer, numbers.Real) and float(answer) >= 0
+
+
+def _complaint(answer: Any, signature: Signature) -> str:
+    return f"gave {answer!r} for {signature.term()}; a cost is a number, 0 or more"

@@ -1,0 +1,175 @@
+"""From a saturated e-graph to the cheapest graph in it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from rewrite_engine.extraction.problem import Option, Problem, components
+from rewrite_engine.extraction.solve import Extraction, solve
+from rewrite_engine.saturation import Saturated
+from rewrite_engine.terms import Graph, Node, Signature
+
+_BIAS_SHARE = 2.0**-16
+"""A unit of bias, as a share of the smallest real cost."""
+_NEW = 1.25
+"""Of two equal choices, the one that the graph came with wins."""
+_UNSTORED = 64.0
+"""A costly conversion of a constant that folding cannot do is put off to the stored tensor."""
+
+
+class Extracted(NamedTuple):
+    graph: Graph
+    """The very graph that was saturated, if none is better."""
+    is_optimal: bool
+    gap: float
+
+
+def extract(
+    saturated: Saturated,
+    cost: Callable[[Signature], float],
+    conversions: Collection[str],
+    rank_limit: int,
+    deadline: float,
+) -> Extracted:
+    problem = _pose(saturated, cost, conversions, rank_limit)
+    extraction = solve(problem, deadline)
+    gap = 1 - extraction.bound / extraction.cost if extraction.cost else 0.0
+    before, after = (
+        (math.fsum(o.cost for o in options), math.fsum(o.bias for o in options))
+        for indices in (saturated.given, extraction.choice.values())
+        for options in [[problem.options[index] for index in indices]]
+    )
+    graph = _rebuild(saturated, problem, extraction) if after < before else saturated.graph
+    return Extracted(graph, extraction.is_optimal, gap)
+
+
+def _pose(
+    saturated: Saturated,
+    cost: Callable[[Signature], float],
+    conversions: Collection[str],
+    rank_limit: int,
+) -> Problem:
+    signatures, nodes = saturated.signatures, saturated.nodes
+    classes = 1 + max((node.eclass for node in nodes), default=0)
+    converts = [s.op.name in conversions and len(s.operands) == 1 for s in signatures]
+    costs = [cost(signature) for signature in signatures]
+    unit = _BIAS_SHARE * min((c for c in costs if 0 < c < math.inf), default=1.0)
+    # A conversion on a narrower type is preferred even where it is free.
+    biases = [
+        unit * (4 + signature.type.dtype.itemsize if is_conversion else 1)
+        for signature, is_conversion in zip(signatures, converts, strict=True)
+    ]
+    too_high = [
+        len(s.type.shape) > max([rank_limit, *(len(t.shape) for t in s.operands)])
+        for s in signatures
+    ]
+    given_count = len(set(saturated.given))
+    given_classes = {node.eclass for node in nodes[:given_count]}
+    # Forbidden nodes stay possible where nothing else is, and any other cost weighs less.
+    own_costs = (costs[nodes[index].signature] for index in saturated.given)
+    penalty = 1e3 * max(sum(c for c in own_costs if c < math.inf), unit / _BIAS_SHARE)
+    stored = _stored_classes(saturated, converts, classes)
+    options = []
+    for index, (number, children, eclass) in enumerate(nodes):
+        price, bias = costs[number], biases[number]
+        if converts[number] and signatures[number].type.constant:
+            if stored[eclass]:
+                bias = unit / 2
+            elif cost(_at_run_time(signatures[number])):
+                price = _UNSTORED * unit
+        if index in saturated.replaced:
+            price = penalty
+        if index < given_count:
+            price = min(price, penalty)
+        else:
+            bias *= _NEW
+            if too_high[number] and eclass not in given_classes:
+                price = math.inf
+        options.append(Option(eclass, children, price, bias, converts[number]))
+    roots = [nodes[saturated.given[output]].eclass for output in saturated.graph.outputs]
+    return Problem(options, classes, roots, saturated.given, unit)
+
+
+def _at_run_time(signature: Signature) -> Signature:
+    operands = tuple([type._replace(constant=False) for type in signature.operands])
+    return Signature(signature.op, operands, signature.type._replace(constant=False))
+
+
+def _stored_classes(saturated: Saturated, converts: list[bool], classes: int) -> list[bool]:
+    """Whether each e-class is a layout of a constant that needs no computing."""
+    edges, leaves = [], []
+    for number, children, eclass in saturated.nodes:
+        signature = saturated.signatures[number]
+        if signature.type.constant:
+            if converts[number]:
+                edges.append((eclass, children[0]))
+            elif signature.type.stored:
+                leaves.append(eclass)
+    value = components(classes, edges, "weak")
+    stored = {value[leaf] for leaf in leaves}
+    return [number in stored for number in value]
+
+
+def _rebuild(saturated: Saturated, problem: Problem, extraction: Extraction) -> Graph:
+    """The chosen nodes, as nearly in the order of those they stand in for as can be."""
+    choice, graph = extraction.choice, saturated.graph
+    origins = _origins(saturated, problem, extraction)
+    given_count = len(set(saturated.given))
+    equals = {
+        saturated.nodes[index].eclass: node.equals
+        for node, index in zip(graph.nodes[::-1], saturated.given[::-1], strict=True)
+    }
+    positions: dict[int, int] = {}
+    nodes: list[Node] = []
+    # A new conversion has no place of its own: it comes just before its first reader.
+    placed = [
+        eclass
+        for eclass, index in choice.items()
+        if index < given_count or not problem.options[index].is_conversion
+    ]
+    pending = [*problem.roots, *sorted(placed, key=origins.__getitem__, reverse=True)]
+    while pending:
+        eclass = pending[-1]
+        number, children, _ = saturated.nodes[choice[eclass]]
+        if missing := [child for child in children if child not in positions]:
+            pending += reversed(missing)
+            continue
+        pending.pop()
+        if eclass not in positions:
+            positions[eclass] = len(nodes)
+            op, _, type = saturated.signatures[number]
+            stood_for = graph.nodes[origins[eclass]]
+            is_given = choice[eclass] < given_count
+            rules = stood_for.rules if is_given else saturated.makers.get(number, ("",))
+            inputs = tuple([positions[child] for child in children])
+            nodes.append(Node(op, inputs, type, stood_for.origin, rules, equals.get(eclass)))
+    return Graph(nodes, tuple([positions[root] for root in problem.roots]))
+
+
+def _origins(saturated: Saturated, problem: Problem, extraction: Extraction) -> dict[int, int]:
+    """For each chosen e-class, the node of the graph that it is or stands in for."""
+    nodes, value = saturated.graph.nodes, extraction.value
+    first_node: dict[int, int] = {}
+    of_value = defaultdict(list)
+    for position, index in enumerate(saturated.given):
+        first_node.setdefault(index, position)
+        of_value[value[saturated.nodes[index].eclass]].append(position)
+    origins: dict[int, int] = {}
+    pending = list(zip(problem.roots, saturated.graph.outputs, strict=True))
+    while pending:
+        eclass, reader = pending.pop()
+        if eclass in origins:
+            continue
+        index = extraction.choice[eclass]
+        if index in first_node:
+            origin = first_node[index]
+        else:
+            name = saturated.signatures[saturated.nodes[index].signature].op.name
+            own = of_value.get(value[eclass], [])
+            candidates = own or [reader, *nodes[reader].inputs]
+            fallback = own[0] if own and nodes[own[0]].inputs else reader
+            origin = next((i for i in candidates if nodes[i].op.name == name), fallback)
+        origins[eclass] = origin
+        pending += [(child, origin) for child in problem.options[index].children]
+    return origins

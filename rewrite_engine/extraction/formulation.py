@@ -1,0 +1,160 @@
+"""The extraction problem as an integer program.
+
+Each producer has a variable. A value is *relaxed* at first: it pays once for each layout that is
+asked of it and not produced, at the price of the cheapest conversion into that layout. That is a
+lower bound, admits no cycle of conversions, and is exact when any layout is one step from any
+other. An *explicit* value has a variable for each conversion instead, and cycles are cut off as
+solutions show them.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable
+
+from rewrite_engine.extraction.ilp import ONE, Program
+from rewrite_engine.extraction.problem import Structure
+
+
+class Formulation:
+    def __init__(self, structure: Structure, explicit: Collection[int]) -> None:
+        self.structure = structure
+        self.options = structure.problem.options
+        self.explicit = explicit
+        self.program = Program()
+        self.variables: dict[int, int] = {}
+        self.by_class: dict[int, list[int]] = defaultdict(list)
+        """Variables of the options that compute an e-class."""
+        self.by_layout: dict[int, list[int]] = defaultdict(list)
+        """The options with variables that compute a layout."""
+        self.asked: dict[int, dict[int, None]] = defaultdict(dict)
+        """By value: the layouts that something reads."""
+        self._surcharges: dict[Hashable, int] = {}
+        self._sources: dict[int, list[int]] = {}
+
+        readers = (self.options[i].children for ids in structure.producers.values() for i in ids)
+        for children in (structure.problem.roots, *readers):
+            for eclass in children:
+                self.asked[structure.value[eclass]][structure.layout[eclass]] = None
+        rivals = [group for value in structure.producers for group in self._add_value(value)]
+        for target, arcs in structure.arcs.items():
+            for index in arcs.values():
+                if structure.value[self.options[index].eclass] in explicit:
+                    rivals.append([self._add_variable(index, target)])
+        for region in structure.required & structure.cyclic:
+            self.program.covers(self._of(structure.entries[region]), [ONE])
+        self._add_demands({ONE: structure.problem.roots})
+        for group in rivals:
+            self._add_demands({self.variables[i]: self.options[i].children for i in group})
+
+    def _of(self, indices: Iterable[int]) -> list[int]:
+        return [self.variables[index] for index in indices]
+
+    def _add_variable(self, index: int, layout: int, paid: float = 0.0) -> int:
+        option = self.options[index]
+        self.variables[index] = self.program.variable(option.cost + option.bias - paid)
+        self.by_class[option.eclass].append(self.variables[index])
+        self.by_layout[layout].append(index)
+        return index
+
+    def _add_value(self, value: int) -> list[list[int]]:
+        """Adds the value's producers. Returns them in sets of which one at most is chosen."""
+        structure, options = self.structure, self.options
+        producers = structure.producers[value]
+        layouts = [structure.layout[options[index].eclass] for index in producers]
+        region = structure.region[value]
+        is_required = region in structure.required and region not in structure.cyclic
+        if is_required and len(producers) == 1:
+            option = options[producers[0]]
+            self.program.offset += option.cost + option.bias
+            self.variables[producers[0]] = ONE
+            self.by_class[option.eclass].append(ONE)
+            self.by_layout[layouts[0]].append(producers[0])
+            return [producers]
+        cheapest = min(options[index].cost for index in producers)
+        is_computed_once = region not in structure.cyclic and (
+            len(producers) == 1 or self._dearest_conversion(value, set(layouts)) <= cheapest
+        )
+        # What every choice pays stays out of the solver, whose precision is relative.
+        paid = cheapest if is_required and is_computed_once else 0.0
+        self.program.offset += paid
+        by_layout = defaultdict(list)
+        for index, layout in zip(producers, layouts, strict=True):
+            by_layout[layout].append(self._add_variable(index, layout, paid))
+        if is_required:
+            self.program.covers(self._of(producers), [ONE], exactly=is_computed_once)
+        return [producers] if is_computed_once else list(by_layout.values())
+
+    def _dearest_conversion(self, value: int, produced: set[int]) -> float:
+        """Computing a value a second time pays only if converting it can cost more."""
+        dearest = 0.0
+        for target in self.asked[value]:
+            arcs = self.structure.arcs.get(target, {})
+            for source in produced - {target}:
+                if source not in arcs:
+                    return math.inf
+                option = self.options[arcs[source]]
+                # Between constants, which cost nothing, the biases decide.
+                dearest = max(dearest, option.cost or option.bias)
+        return dearest
+
+    def _add_demands(self, readers: dict[int, Iterable[int]]) -> None:
+        """Whichever one of these variables is chosen, the e-classes that it reads are there."""
+        structure, covers = self.structure, self.program.covers
+        of_class: dict[int, dict[int, None]] = defaultdict(dict)
+        of_layout: dict[tuple[int, int], dict[int, None]] = defaultdict(dict)
+        of_value: dict[int, dict[int, None]] = defaultdict(dict)
+        for variable, children in readers.items():
+            for eclass in children:
+                value = structure.value[eclass]
+                of_class[eclass][variable] = None
+                of_layout[value, structure.layout[eclass]][variable] = None
+                of_value[value][variable] = None
+        for eclass, demand in of_class.items():
+            supply = self.by_class.get(eclass, [])
+            if ONE not in supply and (into := structure.conversions_into.get(eclass)):
+                if eclass not in self._surcharges:
+                    bias = min(self.options[index].bias for index in into)
+                    self._surcharges[eclass] = self.program.variable(bias)
+                covers([self._surcharges[eclass], *supply], [*demand])
+        for (value, layout), demand in of_layout.items():
+            self._add_layout_demand(value, layout, [*demand])
+        for value, demand in of_value.items():
+            region = structure.region[value]
+            if region in structure.cyclic or region not in structure.required:
+                covers(self._of(structure.producers[value]), [*demand])
+            if region in structure.cyclic and region not in structure.required:
+                covers(self._of(structure.entries[region]), [*demand])
+
+    def _add_layout_demand(self, value: int, layout: int, demand: list[int]) -> None:
+        supply = self._of(self.by_layout.get(layout, ()))
+        producers = self.structure.producers[value]
+        arcs = self.structure.arcs.get(layout)
+        if value in self.explicit:
+            self.program.covers(supply, demand)
+        elif len(supply) < len(producers):
+            if arcs and (price := min(self.options[index].cost for index in arcs.values())):
+                if ("layout", layout) not in self._surcharges:
+                    self._surcharges["layout", layout] = self.program.variable(price)
+                self.program.covers([self._surcharges["layout", layout], *supply], demand)
+            if len(sources := self._producers_that_reach(layout)) < len(producers):
+                self.program.covers(sources, demand)
+
+    def _producers_that_reach(self, layout: int) -> list[int]:
+        if layout not in self._sources:
+            reached = [layout]
+            for target in reached:
+                reached += [s for s in self.structure.arcs.get(target, ()) if s not in reached]
+            found = (index for source in reached for index in self.by_layout.get(source, ()))
+            self._sources[layout] = self._of(found)
+        return self._sources[layout]
+
+    def forbid_cycle(self, layouts: Collection[int]) -> None:
+        """Whatever computes one of these layouts, something computes one from outside them."""
+        entering: list[int] = []
+        inner: list[int] = []
+        for index in (i for layout in layouts for i in self.by_layout[layout]):
+            children = self.options[index].children
+            is_inner = any(self.structure.layout[child] in layouts for child in children)
+            (inner if is_inner else entering).append(self.variables[index])
+        for variable in inner:
+            self.program.covers(entering, [variable])

@@ -1,0 +1,161 @@
+"""The extraction problem, and the structure that conversions give it.
+
+E-classes that conversions join are one *value* in several layouts. Those that reach each other for
+free, as views do, are one *layout*. Values that depend on each other in a cycle are one *region*.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+_LOOKAHEAD = 10
+
+
+class Option(NamedTuple):
+    """An e-node. `bias` only breaks ties: it is positive, and far below any real cost."""
+
+    eclass: int
+    children: tuple[int, ...]
+    cost: float
+    bias: float
+    is_conversion: bool
+
+
+@dataclass
+class Problem:
+    options: list[Option]
+    classes: int
+    roots: Sequence[int]
+    given: Sequence[int]
+    """Options that are known to compute the roots, children first."""
+    bias_unit: float
+
+
+def components(
+    size: int, edges: Sequence[tuple[int, int]], connection: Literal["weak", "strong"]
+) -> list[int]:
+    """For each vertex, the number of its component."""
+    if not edges:
+        return list(range(size))
+    ends = np.array(edges, dtype=np.int32)
+    matrix = coo_array((np.ones(len(ends), dtype=bool), (ends[:, 0], ends[:, 1])), (size, size))
+    labels: list[int] = connected_components(matrix.tocsr(), connection=connection)[1].tolist()
+    return labels
+
+
+def derivation(options: Sequence[Option], candidates: Iterable[int]) -> dict[int, int]:
+    """For each e-class that the candidates can compute without a cycle, the first that does."""
+    waiting = defaultdict(list)
+    missing = {}
+    ready = []
+    for index in candidates:
+        children = options[index].children
+        missing[index] = len(children)
+        for child in children:
+            waiting[child].append(index)
+        if not children:
+            ready.append(index)
+    first: dict[int, int] = {}
+    for index in ready:
+        eclass = options[index].eclass
+        if eclass not in first:
+            first[eclass] = index
+            for user in waiting[eclass]:
+                missing[user] -= 1
+                if not missing[user]:
+                    ready.append(user)
+    return first
+
+
+class Structure:
+    """The options that can be of use, sorted into values, layouts and regions."""
+
+    def __init__(self, problem: Problem, usable: Sequence[int]) -> None:
+        self.problem = problem
+        options, size = problem.options, problem.classes
+        usable = _reachable(problem, usable)
+        conversions = [i for i in usable if options[i].is_conversion]
+        edges = [(options[i].eclass, options[i].children[0]) for i in conversions]
+        free = [edge for edge, i in zip(edges, conversions, strict=True) if not options[i].cost]
+        self.value = value = components(size, edges, "weak")
+        self.layout = layout = components(size, free, "strong")
+
+        self.conversions_into: dict[int, list[int]] = defaultdict(list)
+        """By e-class."""
+        self.arcs: dict[int, dict[int, int]] = defaultdict(dict)
+        """The cheapest conversion into a layout from each other layout."""
+        for index, (target, source) in zip(conversions, edges, strict=True):
+            self.conversions_into[target].append(index)
+            if layout[target] != layout[source]:
+                arcs = self.arcs[layout[target]]
+                best = arcs.setdefault(layout[source], index)
+                if options[index].cost < options[best].cost:
+                    arcs[layout[source]] = index
+
+        self.producers: dict[int, list[int]] = defaultdict(list)
+        """By value: its options that are no conversion."""
+        dependencies = set()
+        for index in usable:
+            eclass, children, _, _, is_conversion = options[index]
+            if not is_conversion and layout[eclass] not in [layout[c] for c in children]:
+                self.producers[value[eclass]].append(index)
+                dependencies.update([(value[eclass], value[child]) for child in children])
+        self.region = region = components(size, list(dependencies), "strong")
+        self.cyclic = {region[a] for a, b in dependencies if region[a] == region[b]}
+        self.entries: dict[int, list[int]] = defaultdict(list)
+        """By region: the producers that need nothing of it."""
+        for number, producers in self.producers.items():
+            own = region[number]
+            self.entries[own] += [
+                i for i in producers if own not in self.cyclic or own not in self._regions_below(i)
+            ]
+        self.required = self._required_regions()
+
+    def _regions_below(self, index: int) -> set[int]:
+        return {self.region[self.value[child]] for child in self.problem.options[index].children}
+
+    def _required_regions(self) -> set[int]:
+        """Regions that every solution computes. Knowing them keeps the relaxation tight."""
+        known: dict[tuple[int, int], set[int]] = {}
+
+        def implied(region: int, depth: int) -> set[int]:
+            if (region, depth) not in known:
+                below = [self._regions_below(entry) for entry in self.entries[region]]
+                known[region, depth] = common(below, depth, look_through_all=True)
+            return known[region, depth]
+
+        def common(below: list[set[int]], depth: int, look_through_all: bool) -> set[int]:
+            shared = set.intersection(*below)
+            if not depth or (not look_through_all and shared in below):
+                return shared
+            skipped = set() if look_through_all else shared
+            return set.intersection(
+                *[own.union(*[implied(r, depth - 1) for r in own - skipped]) for own in below]
+            )
+
+        pending = list({self.region[self.value[root]] for root in self.problem.roots})
+        required = set(pending)
+        while pending:
+            below = [self._regions_below(entry) for entry in self.entries[pending.pop()]]
+            found = common(below, _LOOKAHEAD, look_through_all=False) - required
+            required |= found
+            pending += found
+        return required
+
+
+def _reachable(problem: Problem, usable: Sequence[int]) -> list[int]:
+    members = defaultdict(list)
+    for index in usable:
+        members[problem.options[index].eclass].append(index)
+    pending = list(problem.roots)
+    found = []
+    while pending:
+        for index in members.pop(pending.pop(), ()):
+            found.append(index)
+            pending += problem.options[index].children
+    return sorted(found)

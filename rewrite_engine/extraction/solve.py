@@ -1,0 +1,189 @@
+"""Finding the cheapest set of options that computes the roots without a cycle."""
+
+import heapq
+import math
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from rewrite_engine.extraction.formulation import Formulation
+from rewrite_engine.extraction.ilp import ONE
+from rewrite_engine.extraction.problem import Option, Problem, Structure, components, derivation
+
+Choice = dict[int, int]
+"""For each e-class that is computed, the option that computes it."""
+
+
+class Extraction(NamedTuple):
+    choice: Choice
+    cost: float
+    bound: float
+    """No choice costs less."""
+    is_optimal: bool
+    value: list[int]
+    """For each e-class, the value of which it is a layout."""
+
+
+def solve(problem: Problem, deadline: float) -> Extraction:
+    options = problem.options
+    structure = Structure(problem, _usable(problem))
+    best = _needed(problem, derivation(options, dict.fromkeys(problem.given)))
+    explicit = {v for v in structure.producers if structure.region[v] in structure.cyclic}
+    cycles: list[set[int]] = []
+    bound, is_optimal = 0.0, False
+    while time.monotonic() < deadline:
+        formulation = Formulation(structure, explicit)
+        for cycle in cycles:
+            formulation.forbid_cycle(cycle)
+        solution = formulation.program.solve(problem.bias_unit, deadline)
+        bound = max(bound, solution.bound)
+        given = set(problem.given) if solution.unsolved else set()
+        chosen = [
+            index
+            for index, variable in formulation.variables.items()
+            if variable == ONE
+            or variable in solution.chosen
+            or (variable in solution.unsolved and index in given)
+        ]
+        supports, found = _supports(structure, chosen, explicit)
+        cycles += found
+        # Even a solution with cycles mostly points to good producers.
+        builder = _Builder(structure, chosen, {} if found else supports)
+        choice = builder.build()
+        if choice is not None and _weight(options, choice) <= _weight(options, best):
+            best = choice
+        underpaid = builder.underpaid() - explicit
+        explicit |= underpaid
+        if not solution.is_optimal or not (found or underpaid):
+            is_optimal = solution.is_optimal and choice is not None
+            break
+    cost = math.fsum(options[index].cost for index in best.values())
+    bias = math.fsum(options[index].bias for index in best.values())
+    bound = cost if is_optimal else max(0.0, min(bound - bias, cost))
+    return Extraction(best, cost, bound, is_optimal, structure.value)
+
+
+def _weight(options: list[Option], choice: Choice) -> float:
+    return math.fsum(options[index].cost + options[index].bias for index in choice.values())
+
+
+def _usable(problem: Problem) -> list[int]:
+    options = problem.options
+    usable = [i for i, option in enumerate(options) if option.cost < math.inf]
+    if len(usable) < len(options):
+        computable = derivation(options, usable).keys()
+        usable = [i for i in usable if computable >= set(options[i].children)]
+    return [i for i in usable if options[i].eclass not in options[i].children]
+
+
+def _needed(problem: Problem, choice: Choice) -> Choice:
+    needed: Choice = {}
+    pending = list(problem.roots)
+    while pending:
+        if (eclass := pending.pop()) not in needed:
+            needed[eclass] = choice[eclass]
+            pending += problem.options[choice[eclass]].children
+    return needed
+
+
+def _supports(
+    structure: Structure, chosen: Iterable[int], explicit: Collection[int]
+) -> tuple[dict[int, int], list[set[int]]]:
+    """The chosen option that first computes each layout of the explicit values; and the cycles."""
+    options, layout, value = structure.problem.options, structure.layout, structure.value
+    inside = [index for index in chosen if value[options[index].eclass] in explicit]
+    between_layouts = []
+    for index in inside:
+        eclass, children, *_ = option = options[index]
+        region = structure.region[value[eclass]]
+        near = [layout[child] for child in children if structure.region[value[child]] == region]
+        between_layouts.append(option._replace(eclass=layout[eclass], children=tuple(near)))
+    first = derivation(between_layouts, range(len(inside)))
+    edges = [(o.eclass, c) for o in between_layouts if o.eclass not in first for c in o.children]
+    cycles = defaultdict(set)
+    if edges:
+        labels = components(structure.problem.classes, edges, "strong")
+        for a, b in edges:
+            if labels[a] == labels[b]:
+                cycles[labels[a]].add(a)
+    return {key: inside[position] for key, position in first.items()}, list(cycles.values())
+
+
+class _Builder:
+    """Completes chosen producers with the conversions that their readers need."""
+
+    def __init__(self, structure: Structure, chosen: list[int], supports: dict[int, int]) -> None:
+        self.structure = structure
+        self.options = options = structure.problem.options
+        self.supports = supports
+        self.restricted = {structure.value[options[index].eclass] for index in supports.values()}
+        self.choice: Choice = {
+            options[index].eclass: index
+            for index in chosen
+            if not options[index].is_conversion
+            and supports.get(structure.layout[options[index].eclass], index) == index
+        }
+        self.produced = {structure.layout[eclass] for eclass in self.choice}
+        self.asked: dict[int, set[int]] = defaultdict(set)
+        self.paid: dict[int, float] = defaultdict(float)
+
+    def build(self) -> Choice | None:
+        structure = self.structure
+        producers = set(self.choice)
+        pending, seen = list(structure.problem.roots), set()
+        while pending:
+            if (eclass := pending.pop()) in seen:
+                continue
+            seen.add(eclass)
+            self.asked[structure.value[eclass]].add(structure.layout[eclass])
+            if eclass not in self.choice and not self._convert_into(eclass):
+                return None
+            while eclass not in producers:
+                eclass = self.options[self.choice[eclass]].children[0]
+            seen.add(eclass)
+            pending += self.options[self.choice[eclass]].children
+        choice = _needed(structure.problem, self.choice)
+        if structure.cyclic and len(derivation(self.options, choice.values())) < len(choice):
+            return None
+        return choice
+
+    def _convert_into(self, target: int) -> bool:
+        """Adds the cheapest path of conversions from an e-class that is already there."""
+        options, layout = self.options, self.structure.layout
+        value = self.structure.value[target]
+        onward: dict[int, int] = {}
+        queue = [(0.0, -1, target)]
+        while queue:
+            distance, step, eclass = heapq.heappop(queue)
+            if eclass in onward:
+                continue
+            onward[eclass] = step
+            if eclass in self.choice:
+                while eclass != target:
+                    step = onward[eclass]
+                    eclass = options[step].eclass
+                    self.choice[eclass] = step
+                    self.paid[value] += options[step].cost
+                return True
+            for index in self.structure.conversions_into.get(eclass, ()):
+                _, (source,), cost, bias, _ = options[index]
+                if source not in onward and (
+                    value not in self.restricted
+                    or self._is_supported(layout[eclass], layout[source])
+                ):
+                    heapq.heappush(queue, (distance + cost + bias, index, source))
+        return False
+
+    def _is_supported(self, target: int, source: int) -> bool:
+        return source == target or self.structure.arcs[target][source] == self.supports.get(target)
+
+    def underpaid(self) -> set[int]:
+        """The values whose conversions cost more than their relaxed form was charged."""
+        found = set()
+        for value, paid in self.paid.items():
+            arcs = [self.structure.arcs[layout] for layout in self.asked[value] - self.produced]
+            charged = sum(min(self.options[i].cost for i in into.values()) for into in arcs)
+            if paid > charged * (1 + 1e-12):
+                found.add(value)
+        return found

@@ -1,0 +1,175 @@
+"""Evaluating a rule's conditions and its output, once the pattern has matched."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import kanren
+import unification
+
+from rewrite_engine.dialect import Dialect, IllTyped
+from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, Star, Var
+from rewrite_engine.language.patterns import names as names_in
+from rewrite_engine.language.patterns import normalised as as_tuples
+from rewrite_engine.language.rule import Description, RuleSet
+from rewrite_engine.language.unify import Bindings, unify
+from rewrite_engine.terms import Op, Term, split_operands
+
+MAX_ANSWERS = 256
+"""A relation may have endless answers; this many are taken."""
+
+DESCRIBED = "described"
+"""The family of all ops whose arguments have declared roles."""
+
+ANY_TENSOR = "*"
+
+
+class Declined(Exception):
+    """A function answered `None` where a value was needed."""
+
+
+@dataclass
+class Context:
+    """The rules and the IR of one run, and what its functions have worked out so far."""
+
+    rules: RuleSet
+    dialect: Dialect
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    def is_member(self, op: Op, name: str) -> bool:
+        """Whether `name` is the op's own, or that of a family it belongs to."""
+        if name == op.name:
+            return True
+        if name == DESCRIBED:
+            return any(description.roles for description in self.descriptions(op))
+        if name in self.dialect.tags and self.dialect.has_tag(op, name):
+            return True
+        return any(self.is_member(op, member) for member in self.rules.families.get(name, ()))
+
+    def descriptions(self, op: Op) -> list[Description]:
+        """The op's own descriptions, then those of its families."""
+        key = ("descriptions", op.name, op.variant)
+        if key not in self.memo:
+            declared = self.rules.descriptions
+            families = dict.fromkeys([*self.rules.families, *self.dialect.tags])
+            inherited = [f for f in families if f in declared and self.is_member(op, f)]
+            self.memo[key] = [d for name in [op.name, *inherited] for d in declared.get(name, ())]
+        return self.memo[key]  # type: ignore[no-any-return]
+
+    def description(self, term: Term) -> Description | None:
+        """The first description that covers all the term's tensors and whose conditions hold."""
+        tensors = [p.name for p in self.dialect.parameters(term.op) if p.is_tensor]
+        for description in self.descriptions(term.op):
+            roles = description.roles
+            if not roles or ANY_TENSOR in roles or all(name in roles for name in tensors):
+                arguments = dict.fromkeys(names_in(description.clauses)) | term.arguments
+                if next(solve(description.clauses, arguments, self), None) is not None:
+                    return description if roles else None
+        return None
+
+
+def evaluate(expression: Any, bindings: Bindings, context: Context) -> Any:
+    kind = type(expression)
+    if kind is Var:
+        return bindings[expression.name]
+    if kind is Call:
+        args, kwargs = _arguments(expression, bindings, context)
+        if hasattr(expression.function, "needs_context"):
+            args.insert(0, context)
+        result = expression.function(*args, **kwargs)
+        if result is None:
+            raise Declined
+        return _built(as_tuples(result) if type(result) is list else result, bindings, context)
+    if kind is OpPattern:
+        return _build(expression, bindings, context)
+    if kind is tuple:
+        return tuple(_items(expression, bindings, context))
+    if kind is Each:
+        scopes = (
+            {**bindings, expression.variable: item}
+            for item in evaluate(expression.items, bindings, context)
+        )
+        return tuple([evaluate(expression.body, scope, context) for scope in scopes])
+    return expression
+
+
+def _built(result: Any, bindings: Bindings, context: Context) -> Any:
+    """Callables and relations hand back patterns, which still have to become terms."""
+    if type(result) is OpPattern or (type(result) is tuple and OpPattern in map(type, result)):
+        return evaluate(result, bindings, context)
+    return result
+
+
+def _items(expressions: Sequence[Any], bindings: Bindings, context: Context) -> list[Any]:
+    items = []
+    for expression in expressions:
+        if type(expression) is Var:
+            items.append(bindings[expression.name])
+        elif type(expression) is Star:
+            items.extend(evaluate(expression.item, bindings, context))
+        else:
+            items.append(evaluate(expression, bindings, context))
+    return items
+
+
+def _arguments(
+    call: Call | OpPattern, bindings: Bindings, context: Context
+) -> tuple[list[Any], dict[str, Any]]:
+    kwargs = {name: evaluate(value, bindings, context) for name, value in call.kwargs.items()}
+    return _items(call.args, bindings, context), kwargs
+
+
+def _build(pattern: OpPattern, bindings: Bindings, context: Context) -> Term:
+    args, kwargs = _arguments(pattern, bindings, context)
+    op = bindings[pattern.op.name] if isinstance(pattern.op, Var) else pattern.op
+    if isinstance(op, Term):
+        if Star in map(type, pattern.args):
+            # As in a pattern, starred arguments are the tensors alone.
+            if len(args) != len(op.operands):
+                raise IllTyped(f"{op.name} has {len(op.operands)} tensors, not {len(args)}")
+            return context.dialect.build(op.name, (), op.op.arguments(args) | kwargs, like=op.op)
+        carried = dict(list(op.arguments.items())[len(args) :])
+        return context.dialect.build(op.name, args, carried | kwargs, like=op.op)
+    name = context.dialect.op_name(op)
+    if name is None:
+        raise IllTyped(f"{op!r} is no op")
+    return context.dialect.build(name, args, kwargs)
+
+
+def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Iterator[Bindings]:
+    """Every extension of `bindings` under which all the clauses hold."""
+    if not clauses:
+        yield bindings
+        return
+    for solution in _solutions(clauses[0], bindings, context):
+        yield from solve(clauses[1:], solution, context)
+
+
+def _solutions(clause: Any, bindings: Bindings, context: Context) -> list[Bindings]:
+    try:
+        if type(clause) is Let:
+            return list(unify(clause.pattern, evaluate(clause.value, bindings, context), bindings))
+        if type(clause) is Goal:
+            return _answers(clause, bindings, context)
+        return [bindings] if evaluate(clause, bindings, context) else []
+    except Declined:
+        return []
+
+
+def _answers(goal: Goal, bindings: Bindings, context: Context) -> list[Bindings]:
+    unknown = {name: unification.var(name) for name in names_in(goal) if name not in bindings}
+    args, kwargs = _arguments(goal, bindings | unknown, context)
+    tensors = split_operands({"args": args, **kwargs})[1]
+    key = (goal, repr((args, kwargs)), tensors)
+    if key not in context.memo:
+        wanted = tuple(unknown.values())
+        context.memo[key] = kanren.run(MAX_ANSWERS, wanted, goal.function(*args, **kwargs))
+    return [
+        bindings
+        | {
+            name: _built(value, bindings, context)
+            for name, value in zip(unknown, as_tuples(answer), strict=True)
+        }
+        for answer in context.memo[key]
+        if not any(map(unification.isvar, answer))
+    ]

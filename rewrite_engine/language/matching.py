@@ -1,0 +1,202 @@
+"""Matching one site of a query against one signature, and joining the sites' results."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rewrite_engine.dialect import REQUIRED
+from rewrite_engine.language.evaluate import Context, solve
+from rewrite_engine.language.patterns import Star, Var
+from rewrite_engine.language.query import Site
+from rewrite_engine.language.registry import FUNCTIONS
+from rewrite_engine.language.unify import Bindings, same, unify, unify_items
+from rewrite_engine.terms import Op, Signature, Term, Type, Value
+
+MEANINGFUL = "meaningful"
+"""Opens a note on an op that, like an argument, must not be dropped unmentioned."""
+
+
+class Hole(Value):
+    """A matched value that is known by its place: operand `index` of `arity` of a site's op."""
+
+    __slots__ = ("arity", "index", "owner")
+
+    def __init__(self, type: Type, owner: str, index: int, arity: int) -> None:
+        self.type = type
+        self.owner = owner
+        self.index = index
+        self.arity = arity
+
+
+class Matched(Term):
+    """The op that a site matched. As a value, it is what that op computes."""
+
+    __slots__ = ("owner",)
+
+    def __init__(self, signature: Signature, owner: str) -> None:
+        op, types, result = signature
+        holes = tuple([Hole(type, owner, i, len(types)) for i, type in enumerate(types)])
+        super().__init__(op, holes, result)
+        self.owner = owner
+
+
+class Fit(NamedTuple):
+    """One way in which a site matches a signature."""
+
+    bindings: Bindings
+    links: list[tuple[str, Hole]]
+    """Operands that must be the same e-class as every other bearer of their name."""
+
+
+def op_fits(site: Site, op: Op, context: Context) -> bool:
+    """Whether the op's name allows a match."""
+    step = site.pattern.step
+    if step is None:
+        return any(context.is_member(op, name) for name in site.pattern.op)
+    if step.op is None:
+        return step.predicate is not None
+    name = context.dialect.op_name(step.op) or str(step.op)
+    return context.is_member(op, context.dialect.respelled(name) or name)
+
+
+def match_site(site: Site, term: Matched, context: Context) -> Iterator[Fit]:
+    for bindings in match_arguments(site, term, context):
+        links = _links(site, bindings)
+        if links is not None:
+            bindings = {**bindings, site.owner: term}
+            for solution in solve(site.clauses, bindings, context):
+                yield Fit({name: solution[name] for name in site.exported}, links)
+
+
+def match_arguments(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
+    pattern = site.pattern
+    if pattern.step is not None:
+        yield from _match_step(site, term, context)
+        return
+    arguments = term.arguments
+    if Star in map(type, pattern.args):
+        mentioned = [p.name for p in context.dialect.parameters(term.op) if p.is_tensor]
+        mentioned = [name for name in mentioned if _holds_tensor(arguments[name])]
+        found = unify_items(pattern.args, term.operands, {})
+    else:
+        mentioned = list(arguments)[: len(pattern.args)]
+        found = _match_positions(pattern.args, mentioned, term, context)
+    if not pattern.is_open and unmentioned(site, term, mentioned, context):
+        return
+    for name, wanted in pattern.kwargs.items():
+        if name in arguments:
+            value, wanted = arguments[name], context.dialect.literal(term, name, wanted)
+        elif name in FUNCTIONS and name not in _schema_names(term, context):
+            value = FUNCTIONS[name].function(term)
+        else:
+            return
+        found = iter([more for bindings in found for more in unify(wanted, value, bindings)])
+    yield from found
+
+
+def _schema_names(term: Term, context: Context) -> set[str]:
+    return {p.name for overload in context.dialect.overloads(term.name) for p in overload}
+
+
+def _holds_tensor(value: Any) -> bool:
+    return isinstance(value, Value) or (type(value) is tuple and any(map(_holds_tensor, value)))
+
+
+def _match_positions(
+    patterns: Sequence[Any], names: list[str], term: Term, context: Context
+) -> Iterator[Bindings]:
+    values = [term.arguments[name] for name in names]
+    if len(values) < len(patterns):
+        return
+    patterns = [
+        wanted if type(wanted) is Var else context.dialect.literal(term, name, wanted)
+        for name, wanted in zip(names, patterns, strict=True)
+    ]
+    yield from unify_items(patterns, values, {})
+    if len(values) > 1 and commutes(term, context):
+        # A number moves to the front only for a pattern that has a literal there.
+        if isinstance(values[1], Value) or not isinstance(patterns[0], Var):
+            yield from unify_items(patterns, [values[1], values[0], *values[2:]], {})
+
+
+def commutes(term: Term, context: Context) -> bool:
+    """A further argument, such as the `alpha` of a sum, may tell the operands apart."""
+    return term.name in context.rules.commutative and all(
+        same(term[p.name], p.default) for p in context.dialect.parameters(term.op)[2:]
+    )
+
+
+def unmentioned(site: Site, term: Term, mentioned: list[str], context: Context) -> str | None:
+    """An argument that the pattern is silent on and that a match would lose."""
+    kwargs = site.pattern.kwargs
+    if len(mentioned) < len(term.arguments):
+        has_property = any(name not in term.arguments for name in kwargs)
+        for parameter in context.dialect.parameters(term.op):
+            name, default = parameter.name, parameter.default
+            if name in mentioned or name in kwargs or (default is REQUIRED and has_property):
+                continue
+            if not same(term[name], context.dialect.literal(term, name, default)):
+                return name
+    for note in term.op.notes:
+        if type(note) is tuple and note[0] == MEANINGFUL:
+            return str(note[1])
+    return None
+
+
+def _match_step(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
+    step = site.pattern.step
+    assert step is not None
+    parameters = context.dialect.parameters(term.op)
+    given = [p for p in parameters if not same(term[p.name], p.default)]
+    positional = [p for p in parameters if not p.keyword_only]
+    fewest = max((i + 1 for i, p in enumerate(positional) if p in given), default=0)
+    # Defaults are filled in, so the call may have been written with any of these counts.
+    counts = [n for n in range(fewest, len(positional) + 1) if step.accepts_argument_count(n)]
+    if not counts or not step.accepts_keywords(p.name for p in given if p.keyword_only):
+        return
+    operand = term[positional[: counts[0]][step.arg_index].name]
+    if isinstance(operand, Value) and (step.predicate is None or step.predicate(term)):
+        yield from unify(site.pattern.args[0], operand, {})
+
+
+def _links(site: Site, bindings: Bindings) -> list[tuple[str, Hole]] | None:
+    links: list[tuple[str, Hole]] = []
+    for name, alias in site.twins:
+        if not _may_be_one(bindings[name], bindings[alias]):
+            return None
+        _collect_links(name, bindings[alias], links)
+    for name in site.linked:
+        if name in bindings:
+            _collect_links(name, bindings[name], links)
+            if name in site.nested and not isinstance(bindings[name], Hole):
+                return None
+    return links
+
+
+def _collect_links(name: str, value: Any, links: list[tuple[str, Hole]]) -> None:
+    if isinstance(value, Hole):
+        links.append((name, value))
+    elif type(value) is tuple:
+        for index, item in enumerate(value):
+            if isinstance(item, Hole):
+                links.append((f"{name}[{index}]", item))
+
+
+def _may_be_one(a: Any, b: Any) -> bool:
+    """Parameters must be the same; whether tensors are is the e-graph's business."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return isinstance(a, Value) and isinstance(b, Value)
+    if type(a) is tuple and type(b) is tuple:
+        return len(a) == len(b) and all(map(_may_be_one, a, b))
+    return same(a, b)
+
+
+def join(parts: Sequence[Bindings]) -> Bindings | None:
+    """The bindings of a whole match, if its sites agree on the variables that they share."""
+    bindings = dict(parts[0])
+    for part in parts[1:]:
+        for name, value in part.items():
+            if name not in bindings:
+                bindings[name] = value
+            elif not _may_be_one(bindings[name], value):
+                return None
+    return bindings

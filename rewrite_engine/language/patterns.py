@@ -1,0 +1,252 @@
+"""The parts that rules are made of. Rule files parse to these same objects."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, Self
+
+from unification import isvar
+
+from rewrite_engine.errors import Location, RuleError
+from rewrite_engine.language.steps import OpStep
+from rewrite_engine.terms import Value
+
+WILDCARD = "_"
+
+
+@dataclass(frozen=True)
+class Var:
+    """A logic variable, for a tensor or a parameter alike. `Var("_")` matches and binds nothing.
+
+    In `shape`, `None` is any size. `value` is a number, be it a literal or a constant tensor.
+    """
+
+    name: str
+    _: KW_ONLY
+    shape: Sequence[int | None] | None = field(default=None, compare=False)
+    dtype: object = field(default=None, compare=False)
+    constant: bool | None = field(default=None, compare=False)
+    value: object = field(default=None, compare=False)
+    where: Callable[[Any], object] | None = field(default=None, compare=False)
+    location: Location | None = field(default=None, compare=False, repr=False)
+
+    def __iter__(self) -> Iterator[Star]:
+        """Lets `*xs` stand for any number of items, as it does in a rule file."""
+        yield Star(self)
+
+    @property
+    def is_constrained(self) -> bool:
+        constraints = (self.shape, self.dtype, self.constant, self.value, self.where)
+        return any(constraint is not None for constraint in constraints)
+
+    def admits(self, found: Any) -> bool:
+        if self.value is not None:
+            known = found.type.number if isinstance(found, Value) else found
+            if known != normalised(self.value):
+                return False
+        if isinstance(found, Value):
+            if self.constant not in (None, found.constant):
+                return False
+            if self.dtype is not None and str(self.dtype).rpartition(".")[2] != found.dtype:
+                return False
+            if self.shape is not None and not (
+                len(self.shape) == found.rank
+                and all(a in (None, b) for a, b in zip(self.shape, found.shape, strict=True))
+            ):
+                return False
+        elif self.shape is not None or self.dtype is not None or self.constant is False:
+            return False
+        return self.where is None or bool(self.where(found))
+
+
+@dataclass(frozen=True)
+class Star:
+    """Any number of items of a list."""
+
+    item: Any
+
+
+class OpPattern:
+    """An op and its arguments, to match or to build.
+
+    `op` is a name, a torch op, a family's name or a list of those. In an output it may be a
+    variable bound with `named`: that op again, with the arguments not given here carried over.
+    A last argument of `...` matches whatever the pattern does not mention.
+    """
+
+    def __init__(self, op: Any, /, *args: Any, **kwargs: Any) -> None:
+        self.op = normalised(op)
+        self.is_open = bool(args) and args[-1] is Ellipsis
+        self.args: tuple[Any, ...] = normalised(args[:-1] if self.is_open else args)
+        self.kwargs = {name: normalised(value) for name, value in kwargs.items()}
+        self.name: str | None = None
+        self.repeat: Literal["", "?", "*"] = ""
+        self.step: OpStep | None = None
+        self.location: Location | None = None
+
+    def named(self, variable: Var | str) -> Self:
+        """Binds the matched op, and with it the value that it computes."""
+        return self.changed(name=variable_name(variable))
+
+    @staticmethod
+    def chain(base: Any, steps: Sequence[OpStep], entries: Var | str | None = None) -> Chain:
+        """Matches `steps`, outermost first, and then `base`, as `walk_back` would."""
+        name = None if entries is None else variable_name(entries)
+        return Chain(normalised(base), tuple(steps), name)
+
+    def changed(self, **attributes: Any) -> Self:
+        pattern = copy.copy(self)
+        vars(pattern).update(attributes)
+        return pattern
+
+    def __repr__(self) -> str:
+        return show(self)
+
+
+@dataclass(frozen=True)
+class Chain:
+    base: Any
+    steps: tuple[OpStep, ...]
+    name: str | None
+
+
+class Call:
+    """A Python function of matched values, as a condition or inside an output."""
+
+    def __init__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+        self.function = function
+        self.args: tuple[Any, ...] = normalised(args)
+        self.kwargs = {name: normalised(value) for name, value in kwargs.items()}
+        self.spelling: str = getattr(function, "__name__", "callable")
+
+    def __repr__(self) -> str:
+        return show(self)
+
+
+class Goal(Call):
+    """A miniKanren relation over variables. Each answer binds those that were still unbound."""
+
+
+@dataclass(frozen=True)
+class Let:
+    """Unifies a pattern with a computed value. A value of `None` is a refusal."""
+
+    pattern: Any
+    value: Any
+
+
+@dataclass(frozen=True)
+class Each:
+    """`[body for variable in items]`."""
+
+    body: Any
+    variable: str
+    items: Any
+
+
+def variable_name(variable: Any) -> str:
+    return variable if isinstance(variable, str) else str(normalised(variable).name)
+
+
+def normalised(value: Any) -> Any:
+    """Lists as tuples, and `unification`'s variables as ours."""
+    if type(value) in (list, tuple):
+        return tuple([normalised(item) for item in value])
+    return Var(str(value.token)) if type(value).__name__ == "Var" and isvar(value) else value
+
+
+def call_with_bindings(function: Callable[..., Any], bound: Sequence[str]) -> Call:
+    """Passes a callable the variables that its parameters name; `**kwargs` gets them all."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError as error:
+        raise RuleError(f"cannot read the parameters of {function!r}") from error
+    names = [
+        p.name
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        and (p.default is p.empty or p.name in bound)
+    ]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        names += bound
+    return Call(function, **{name: Var(name) for name in names})
+
+
+def parts(expression: Any) -> tuple[Any, ...]:
+    match expression:
+        case tuple():
+            return expression
+        case Star(item):
+            return (item,)
+        case OpPattern(op=op):
+            reused = (op,) if isinstance(op, Var) else ()
+            return (*reused, *expression.args, *expression.kwargs.values())
+        case Call():
+            return (*expression.args, *expression.kwargs.values())
+        case Chain(base):
+            return (base,)
+        case Let(pattern, value):
+            return (pattern, value)
+        case Each(body, _, items):
+            return (body, items)
+    return ()
+
+
+def walk(expression: Any) -> Iterator[Any]:
+    yield expression
+    for part in parts(expression):
+        yield from walk(part)
+
+
+def variables(expression: Any) -> list[Var]:
+    """Each occurrence of a free variable, the names of sub-patterns included."""
+    if isinstance(expression, Var):
+        return [] if expression.name == WILDCARD else [expression]
+    if isinstance(expression, Each):
+        inner = [v for v in variables(expression.body) if v.name != expression.variable]
+        return inner + variables(expression.items)
+    found = [variable for part in parts(expression) for variable in variables(part)]
+    if isinstance(expression, OpPattern | Chain) and expression.name:
+        found.append(Var(expression.name))
+    return found
+
+
+def names(expression: Any) -> list[str]:
+    return list(dict.fromkeys(variable.name for variable in variables(expression)))
+
+
+def show(expression: Any) -> str:
+    """An expression much as a rule file spells it."""
+    match expression:
+        case Var(name):
+            return name
+        case tuple():
+            return f"[{', '.join(map(show, expression))}]"
+        case Star(item):
+            return f"*{show(item)}"
+        case Let(pattern, value):
+            return f"{show(pattern)} = {show(value)}"
+        case Each(body, variable, items):
+            return f"[{show(body)} for {variable} in {show(items)}]"
+        case Call(spelling=spelling) if "{" in spelling:
+            return spelling.format(*map(show, expression.args))
+        case Call(spelling=spelling):
+            return f"{spelling}({', '.join(_shown_arguments(expression))})"
+        case OpPattern(op=op):
+            ops = [o.name if isinstance(o, Var) else str(o) for o in _as_tuple(op)]
+            head = ops[0] if len(ops) == 1 else f"({' | '.join(ops)})"
+            arguments = _shown_arguments(expression) + ["..."] * expression.is_open
+            name = f" as {expression.name}" if expression.name else ""
+            return f"{head}{expression.repeat}({', '.join(arguments)}){name}"
+    return repr(expression)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _shown_arguments(call: Call | OpPattern) -> list[str]:
+    return [*map(show, call.args), *(f"{k}={show(v)}" for k, v in call.kwargs.items())]

@@ -1,0 +1,234 @@
+"""Compiling a rule to queries: flat lists of sites, each of which matches one e-node."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rewrite_engine.language.checks import SINGLE_USER
+from rewrite_engine.language.patterns import (
+    WILDCARD,
+    Call,
+    Chain,
+    Goal,
+    Let,
+    OpPattern,
+    Star,
+    Var,
+    names,
+    variables,
+    walk,
+)
+from rewrite_engine.language.rule import Rule
+
+MAX_REPEATS = 8
+MAX_VARIANTS = 256
+
+
+@dataclass(eq=False)
+class Site:
+    """One op of a pattern, with variables in the places of the ops nested in it."""
+
+    owner: str
+    """The variable for the value that the op computes."""
+    pattern: OpPattern
+    is_repeated: bool = False
+    needs_single_user: bool = False
+    is_root: bool = False
+    twins: list[tuple[str, str]] = field(default_factory=list)
+    """Pairs of a variable and the alias that it has where it occurs again in this site."""
+    clauses: list[Any] = field(default_factory=list)
+    """Conditions that concern this op alone, and so are part of the index."""
+    linked: tuple[str, ...] = ()
+    """Variables that occur elsewhere in the pattern too."""
+    nested: tuple[str, ...] = ()
+    """Those of the linked variables that stand for other sites."""
+    exported: tuple[str, ...] = ()
+    """Variables whose values the rest of the rule needs."""
+
+
+@dataclass(eq=False)
+class Query:
+    rule: Rule
+    sites: list[Site]
+    roots: list[str]
+    clauses: list[Any]
+
+    def is_within(self, ops: set[str]) -> bool:
+        """Whether the query matches these ops and no others."""
+        return all(site.pattern.op and ops.issuperset(site.pattern.op) for site in self.sites)
+
+
+def compile_rule(rule: Rule) -> list[Query]:
+    """One query for each way of taking the rule's optional and repeated steps."""
+    fresh = (f"#{number}" for number in itertools.count())
+    queries = []
+    for (roots, given), aliases in _unroll((rule.roots, rule.given), fresh, rule):
+        if any(isinstance(p, OpPattern) for p in roots + given) and Var(WILDCARD) not in roots:
+            queries.append(_flatten(rule, roots, given, aliases, fresh))
+    return queries
+
+
+Variant = tuple[Any, list[Let]]
+
+
+def _unroll(pattern: Any, fresh: Iterator[str], rule: Rule) -> list[Variant]:
+    """The pattern without `?` and `*`, and what the names in skipped steps then stand for."""
+    if isinstance(pattern, Chain):
+        variants = _unroll_chain(pattern, fresh, rule)
+    elif isinstance(pattern, tuple):
+        choices = [_unroll(item, fresh, rule) for item in pattern]
+        _check_count(math.prod(map(len, choices)), rule)
+        variants = [
+            (tuple([item for item, _ in choice]), [let for _, lets in choice for let in lets])
+            for choice in itertools.product(*choices)
+        ]
+    elif isinstance(pattern, OpPattern):
+        variants = []
+        for (args, values), lets in _unroll(
+            (pattern.args, (*pattern.kwargs.values(),)), fresh, rule
+        ):
+            once = pattern.changed(args=args, kwargs=dict(zip(pattern.kwargs, values, strict=True)))
+            variants += [(p, lets + more) for p, more in _repeats(once, fresh)]
+    else:
+        variants = [(pattern, [])]
+    _check_count(len(variants), rule)
+    return variants
+
+
+def _check_count(count: int, rule: Rule) -> None:
+    if count > MAX_VARIANTS:
+        raise rule.error(f"its optional and repeated steps allow over {MAX_VARIANTS} patterns")
+
+
+def _repeats(step: OpPattern, fresh: Iterator[str]) -> Iterator[Variant]:
+    if not step.repeat:
+        yield step, []
+        return
+    inner, rest = step.args[0], step.args[1:]
+    skipped = [Let(Var(name), None) for name in names((rest, (*step.kwargs.values(),)))]
+    if step.name:
+        if isinstance(inner, OpPattern):
+            inner = inner.named(inner.name or next(fresh))
+        elif inner == Var(WILDCARD):
+            inner = Var(next(fresh))
+        skipped.append(Let(Var(step.name), Var(inner.name) if hasattr(inner, "name") else inner))
+    yield inner, skipped
+    for _ in range(MAX_REPEATS if step.repeat == "*" else 1):
+        yield step.changed(args=(inner, *rest)), []
+        inner = step.changed(args=(inner, *rest), name=None)
+
+
+def _unroll_chain(chain: Chain, fresh: Iterator[str], rule: Rule) -> list[Variant]:
+    counts = [
+        range(MAX_REPEATS + 1) if step.repeat else (0, 1) if step.optional else (1,)
+        for step in chain.steps
+    ]
+    _check_count(math.prod(map(len, counts)), rule)
+    variants = []
+    bases = _unroll(chain.base, fresh, rule)
+    for (pattern, lets), choice in itertools.product(bases, itertools.product(*counts)):
+        entries: list[Any] = []
+        for step, count in zip(reversed(chain.steps), reversed(choice), strict=True):
+            links = tuple([Var(next(fresh)) for _ in range(count)])
+            for link in reversed(links):
+                pattern = OpPattern((), pattern, ...).changed(
+                    name=link.name, step=step, repeat="*" if step.repeat else ""
+                )
+            entries.insert(0, links if step.repeat else links[0] if links else None)
+        named = [Let(Var(chain.name), tuple(entries))] if chain.name else []
+        variants.append((pattern, lets + named))
+    return variants
+
+
+def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iterator[str]) -> Query:
+    sites: list[Site] = []
+
+    def link(pattern: Any) -> Any:
+        if isinstance(pattern, tuple):
+            return tuple(map(link, pattern))
+        if not isinstance(pattern, OpPattern):
+            return pattern
+        site = Site(pattern.name or next(fresh), pattern, is_repeated=pattern.repeat == "*")
+        sites.append(site)
+        kwargs = dict(pattern.kwargs)
+        asked = kwargs.pop(SINGLE_USER, False)
+        site.needs_single_user = bool(pattern.step.require_single_user if pattern.step else asked)
+        seen: set[str] = set()
+        args = _rename_twins(link(pattern.args), site, seen)
+        kwargs = {key: _rename_twins(link(value), site, seen) for key, value in kwargs.items()}
+        site.pattern = pattern.changed(args=args, kwargs=kwargs)
+        return Var(site.owner)
+
+    root_names = [root.name for root in link(roots)]
+    link(given)
+    owners = [site.owner for site in sites]
+    if len(set(owners)) < len(owners):
+        raise rule.error("two ops of the pattern have one name")
+    own_names = [names(site.pattern.changed(name=site.owner)) for site in sites]
+    occurrences = Counter(itertools.chain.from_iterable(own_names))
+    # A variable of a skipped step keeps the value that another part of the pattern gives it.
+    aliases = [a for a in aliases if a.value is not None or a.pattern.name not in occurrences]
+    clauses = aliases + _push_down(rule.clauses, sites, own_names)
+    needed = {*names((rule.output, *clauses)), *(n for n in root_names if n not in owners)}
+    for site, own in zip(sites, own_names, strict=True):
+        site.is_root = site.owner in root_names
+        twinned = {name for name, _ in site.twins}
+        site.linked = tuple([n for n in own if occurrences[n] > 1 or n in twinned])
+        site.nested = tuple([n for n in site.linked if n in owners and n != site.owner])
+        site.exported = tuple(
+            n
+            for n in dict.fromkeys(own + names(tuple(site.clauses)))
+            if (n == site.owner or n not in owners) and (n in needed or _is_join(n, site, owners))
+        )
+    return Query(rule, sites, root_names, clauses)
+
+
+def _is_join(name: str, site: Site, owners: list[str]) -> bool:
+    return name in site.linked and name not in owners
+
+
+def _rename_twins(pattern: Any, site: Site, seen: set[str]) -> Any:
+    """Whether two operands are one value is for the e-graph to say, so each gets its own name."""
+    if isinstance(pattern, tuple):
+        return tuple([_rename_twins(item, site, seen) for item in pattern])
+    if isinstance(pattern, Star):
+        return Star(_rename_twins(pattern.item, site, seen))
+    if not isinstance(pattern, Var) or pattern.name == WILDCARD:
+        return pattern
+    if pattern.name not in seen:
+        seen.add(pattern.name)
+        return pattern
+    alias = f"{pattern.name}#{len(site.twins)}"
+    site.twins.append((pattern.name, alias))
+    return replace(pattern, name=alias)
+
+
+def _push_down(
+    clauses: tuple[Any, ...], sites: list[Site], own_names: list[list[str]]
+) -> list[Any]:
+    """Hands leading clauses to the site that can decide them alone, and returns the others."""
+    owners = {site.owner for site in sites}
+    known = [set(own) - owners | {site.owner} for site, own in zip(sites, own_names, strict=True)]
+    for index, clause in enumerate(clauses):
+        inputs = {v.name for v in variables(clause.value if isinstance(clause, Let) else clause)}
+        homes = [i for i, own in enumerate(known) if inputs <= own]
+        if not homes or not _is_built_in(clause):
+            return list(clauses[index:])
+        sites[homes[0]].clauses.append(clause)
+        known[homes[0]].update(names(clause))
+    return []
+
+
+def _is_built_in(clause: Any) -> bool:
+    """Users' functions are promised to see only whole matches."""
+    return not any(
+        isinstance(part, Goal | OpPattern)
+        or (
+            isinstance(part, Call)
+            and not str(part.function.__module__).startswith(("rewrite_engine.", "_operator"))
+        )
+        for part in walk(clause)
+    )

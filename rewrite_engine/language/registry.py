@@ -1,0 +1,46 @@
+"""The only way from a rule file into Python: functions registered by name."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, overload
+
+from rewrite_engine.errors import RuleError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Registered(NamedTuple):
+    function: Callable[..., Any]
+    is_relation: bool
+
+
+FUNCTIONS: dict[str, Registered] = {}
+
+ROLES: dict[str, bool] = {}
+"""What an `op` declaration may call an argument, and whether that role is for tensors."""
+
+
+@overload
+def register(function: F, /) -> F: ...
+@overload
+def register(*, name: str | None = None, relation: bool = False) -> Callable[[F], F]: ...
+def register(
+    function: F | None = None, /, *, name: str | None = None, relation: bool = False
+) -> F | Callable[[F], F]:
+    """Lets rule files call a pure function, or a relation (one that returns a kanren goal)."""
+
+    def add(function: F) -> F:
+        key = name or function.__name__
+        taken = FUNCTIONS.get(key)
+        # Running a notebook cell again defines the same function anew.
+        if taken and taken.function.__module__ != function.__module__:
+            raise RuleError(f"`{key}` is already registered by {taken.function.__module__}")
+        FUNCTIONS[key] = Registered(function, relation)
+        return function
+
+    return add if function is None else add(function)
+
+
+def needs_context(function: F) -> F:
+    """Marks a built-in function whose first parameter is the run's `Context`."""
+    function.needs_context = True  # type: ignore[attr-defined]
+    return function

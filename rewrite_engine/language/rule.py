@@ -1,0 +1,170 @@
+"""A rule, and the declarations that stand beside rules in a set."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewrite_engine.errors import Location, RuleError
+from rewrite_engine.language.patterns import (
+    WILDCARD,
+    Call,
+    Chain,
+    Goal,
+    Let,
+    OpPattern,
+    Var,
+    call_with_bindings,
+    names,
+    normalised,
+    show,
+    variables,
+    walk,
+)
+
+
+class Rule:
+    """States that `pattern` equals `output`; lists of both make one rule with several roots.
+
+    `output` is a pattern, a `Goal` with one unknown, or a callable that takes variables by name
+    and returns a pattern or `None`. `given` patterns must match too and are not rewritten. `when`
+    holds conditions: callables, `Call`s and `Goal`s. With `replace` the output is taken whatever
+    it costs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        pattern: Any,
+        output: Any,
+        *,
+        when: Any = (),
+        given: Any = (),
+        two_way: bool = False,
+        replace: bool = False,
+        location: Location | None = None,
+    ) -> None:
+        self.name = name
+        self.location = location
+        self.replace = replace
+        self.two_way = two_way
+        self.roots = _listed(pattern)
+        self.given = _listed(given)
+        bound = names((self.roots, self.given))
+        self._check_patterns()
+        self.clauses = tuple(self._clause(clause, bound) for clause in _listed(when))
+        self.output = self._output(output, bound)
+        if two_way:
+            self.reversed()
+
+    def reversed(self) -> Rule:
+        """The same equality, read from right to left."""
+        outputs = self.output if len(self.roots) > 1 else (self.output,)
+        if self.replace:
+            raise self.error("a replacement cannot be two-way")
+        if any(isinstance(part, Call) for part in walk(outputs)):
+            raise self.error("both sides of a two-way rule must be patterns; use a relation")
+        return Rule(
+            self.name,
+            outputs,
+            self.roots if len(self.roots) > 1 else self.roots[0],
+            when=self.clauses,
+            given=self.given,
+            location=self.location,
+        )
+
+    def error(self, message: str, location: Location | None = None) -> RuleError:
+        return RuleError(f"rule {self.name}: {message}", location or self.location)
+
+    def _check_patterns(self) -> None:
+        anchors = [p for p in self.roots + self.given if not isinstance(p, Var)]
+        if not anchors or not all(isinstance(p, OpPattern | Chain) for p in anchors):
+            raise self.error("a pattern must be an op, or a variable of a `given` op")
+        for root in self.roots:
+            if isinstance(root, Var):
+                self._require(root, names(tuple(anchors)))
+        joined, apart = set(names(anchors[0])), anchors[1:]
+        while near := [p for p in apart if joined.intersection(names(p))]:
+            joined.update(names(tuple(near)))
+            apart = [p for p in apart if p not in near]
+        if apart:
+            raise self.error(f"`{show(apart[0])}` shares no variable with the rest of the pattern")
+
+    def _clause(self, clause: Any, bound: list[str]) -> Any:
+        if callable(clause):
+            clause = call_with_bindings(clause, bound)
+        if isinstance(clause, Let):
+            self._require(clause.value, bound)
+        elif not isinstance(clause, Goal):
+            self._require(clause, bound)
+        bound += [name for name in names(clause) if name not in bound]
+        return clause
+
+    def _output(self, output: Any, bound: list[str]) -> Any:
+        output = call_with_bindings(output, bound) if callable(output) else normalised(output)
+        if isinstance(output, Goal):
+            unknown = [name for name in names(output) if name not in bound]
+            if len(unknown) != 1:
+                raise self.error(f"a goal as the output needs one unknown, and has {len(unknown)}")
+            self.clauses += (output,)
+            return Var(unknown[0])
+        if isinstance(output, tuple) and len(output) != len(self.roots):
+            raise self.error(f"{len(self.roots)} patterns, but {len(output)} outputs")
+        self._require(output, bound)
+        return output[0] if isinstance(output, tuple) and len(output) == 1 else output
+
+    def _require(self, expression: Any, bound: Collection[str]) -> None:
+        for variable in variables(expression):
+            if variable.name not in bound:
+                message = f"variable `{variable.name}` is not bound by the pattern"
+                raise self.error(message + did_you_mean(variable.name, bound), variable.location)
+        for part in walk(expression):
+            if isinstance(part, Var) and part.name == WILDCARD:
+                raise self.error("`_` has no value outside a pattern", part.location)
+
+    def __repr__(self) -> str:
+        outputs = self.output if isinstance(self.output, tuple) else (self.output,)
+        arrow = "<=>" if self.two_way else "=>"
+        text = f"{', '.join(map(show, self.roots))} {arrow} {', '.join(map(show, outputs))}"
+        text += "".join(f"  given {show(pattern)}" for pattern in self.given)
+        for clause in self.clauses:
+            text += f"  {'where' if isinstance(clause, Let | Goal) else 'if'} {show(clause)}"
+        return f"{'replace' if self.replace else 'rule'} {self.name}: {text}"
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    value = normalised(value)
+    return value if isinstance(value, tuple) else (value,)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, sorted(known), n=1)
+    return f"; did you mean `{close[0]}`?" if close else ""
+
+
+@dataclass(frozen=True)
+class Description:
+    """The role of each argument of an op and of each result. No roles: the op is fixed."""
+
+    roles: Mapping[str, str]
+    results: tuple[str, ...] = ()
+    clauses: tuple[Any, ...] = ()
+    location: Location | None = None
+
+
+@dataclass
+class RuleSet:
+    """Rules, with what is declared about ops. A cost is a rule whose output is a number."""
+
+    rules: list[Rule] = field(default_factory=list)
+    costs: list[Rule] = field(default_factory=list)
+    families: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    descriptions: dict[str, tuple[Description, ...]] = field(default_factory=dict)
+    conversions: set[str] = field(default_factory=set)
+    commutative: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+
+    def copy(self) -> RuleSet:
+        return RuleSet(**{name: value.copy() for name, value in vars(self).items()})

@@ -1,0 +1,110 @@
+"""From the bytes of a rule file to a syntax tree, or to an error that says where."""
+
+import codecs
+import functools
+import re
+from pathlib import Path
+
+import lark
+
+from rewrite_engine.errors import Location, RuleError
+from rewrite_engine.language.rule import did_you_mean
+
+MAX_BYTES = 1 << 20
+MAX_NESTING = 64
+
+Tree = lark.Tree[lark.Token]
+
+_WIDE_MARKS = {
+    codecs.BOM_UTF32_LE: "UTF-32",
+    codecs.BOM_UTF32_BE: "UTF-32",
+    codecs.BOM_UTF16_LE: "UTF-16",
+    codecs.BOM_UTF16_BE: "UTF-16",
+}
+_TOKEN_WORDS = {
+    "NAME": "a name",
+    "NUMBER": "a number",
+    "STRING": "a string",
+    "COMPARE": "a comparison",
+    "$END": "the end of the file",
+}
+_OPERATORS = {"COMPARE", "PLUS", "MINUS", "STAR", "DIVIDE", "REPEAT_OPEN", "AND", "OR", "IN"}
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    grammar = Path(__file__).with_name("grammar.lark").read_text(encoding="utf-8")
+    return lark.Lark(grammar, parser="lalr", propagate_positions=True)
+
+
+class Source:
+    """The text of one rule file."""
+
+    def __init__(self, name: str, data: bytes) -> None:
+        self.name = name
+        self.lines = [""]
+        if len(data) > MAX_BYTES:
+            raise self.error(f"a rule file may hold {MAX_BYTES:,} bytes at most", 1, 1)
+        self.text = re.sub(r"\r\n?", "\n", self._decode(data))
+        self.lines = self.text.split("\n")
+
+    def _decode(self, data: bytes) -> str:
+        advice = "save it as UTF-8"
+        for mark, encoding in _WIDE_MARKS.items():
+            if data.startswith(mark):
+                raise self.error(f"the file is encoded as {encoding}; {advice}", 1, 1)
+        if b"\0" in data:
+            raise self.error(f"the file is binary, or encoded as UTF-16; {advice}", 1, 1)
+        data = data.removeprefix(codecs.BOM_UTF8)
+        try:
+            return data.decode("utf-8")
+        except UnicodeDecodeError as error:
+            self.lines = data.decode("utf-8", "replace").splitlines()
+            before = data[: error.start].decode("utf-8").split("\n")
+            message = f"the file's encoding is not UTF-8 (byte {data[error.start]:#x}); {advice}"
+            raise self.error(message, len(before), len(before[-1]) + 1) from None
+
+    def at(self, line: int, column: int) -> Location:
+        text = self.lines[min(line, len(self.lines)) - 1]
+        return Location(self.name, line, column, text)
+
+    def locate(self, part: Tree | lark.Token) -> Location:
+        place = part if isinstance(part, lark.Token) else part.meta
+        return self.at(getattr(place, "line", None) or 1, getattr(place, "column", None) or 1)
+
+    def error(self, message: str, line: int, column: int) -> RuleError:
+        return RuleError(message, self.at(line, column))
+
+    def parse(self) -> Tree:
+        try:
+            tree = _parser().parse(self.text)
+        except lark.UnexpectedCharacters as error:
+            message = f"unexpected character {error.char!r}"
+            raise self.error(message, error.line, error.column) from None
+        except lark.UnexpectedToken as error:
+            raise self._unexpected(error) from None
+        pending = [(tree, 0)]
+        while pending:
+            part, depth = pending.pop()
+            # A call is two levels of the tree: itself and its arguments.
+            if depth > 2 * MAX_NESTING:
+                message = f"expressions may nest {MAX_NESTING} deep at most"
+                raise RuleError(message, self.locate(part))
+            pending += [(c, depth + 1) for c in part.children if isinstance(c, lark.Tree)]
+        return tree
+
+    def _unexpected(self, error: lark.UnexpectedToken) -> RuleError:
+        token = error.token
+        accepted = set(error.accepts or error.expected)
+        expected = sorted(map(_spelled, accepted - _OPERATORS or accepted))
+        found = _TOKEN_WORDS["$END"] if token.type == "$END" else f"`{token}`"
+        keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
+        message = f"expected {' or '.join(expected)}, found {found}"
+        message += did_you_mean(str(token), keywords)
+        if token.type == "$END":
+            return self.error(message, token.end_line or 1, token.end_column or 1)
+        return RuleError(message, self.locate(token))
+
+
+def _spelled(terminal: str) -> str:
+    return _TOKEN_WORDS.get(terminal) or f"`{_parser().get_terminal(terminal).pattern.value}`"

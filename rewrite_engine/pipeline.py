@@ -1,0 +1,111 @@
+"""Saturating and extracting the graphs of one model, and keeping the report as that goes."""
+
+import contextlib
+import functools
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from rewrite_engine.cost import CostFunction, CostModel
+from rewrite_engine.dialect import Dialect
+from rewrite_engine.extraction.extract import extract
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.query import Query, compile_rule
+from rewrite_engine.language.rule import Rule, RuleSet
+from rewrite_engine.limits import Limits, StopReason
+from rewrite_engine.report import Report, RuleReport
+from rewrite_engine.saturation import Saturated, saturate
+from rewrite_engine.terms import Graph
+
+_compiled = functools.lru_cache(maxsize=4096)(compile_rule)
+
+
+def queries(rules: list[Rule]) -> list[Query]:
+    return [query for rule in rules for query in _compiled(rule)]
+
+
+class Pipeline:
+    def __init__(self, rules: RuleSet, cost: CostFunction | None, limits: Limits) -> None:
+        self.rules = rules
+        self.cost = cost
+        self.limits = limits
+        self.report = Report(rules={rule.name: RuleReport() for rule in rules.rules})
+        self.egraphs: list[Saturated] = []
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds = self.report.seconds
+        seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def rewrite(self, graph: Graph, dialect: Dialect, describe: Callable[[int], str]) -> Graph:
+        """The cheapest equal graph, which is `graph` itself if there is none better."""
+        context = Context(self.rules, dialect)
+        cost = CostModel(queries(self.rules.costs), context, self.cost)
+        result = graph
+        for rules in self._passes():
+            result = self._search(result, rules, context, cost, describe)
+        for census, counted in ((self.report.before, graph), (self.report.after, result)):
+            census.cost += math.fsum(cost(counted.signature(node)) for node in counted.nodes)
+        for name, count in Counter(name for node in result.nodes for name in node.rules).items():
+            if name in self.report.rules:
+                self.report.rules[name].kept += count
+        return result
+
+    def _passes(self) -> list[list[Rule]]:
+        """Replacements run before the equalities, which might hide a match, and again after.
+
+        Those of conversions run only after: the conversions must first have their chance to cancel.
+        """
+        equalities = [rule for rule in self.rules.rules if not rule.replace]
+        replacements = [rule for rule in self.rules.rules if rule.replace]
+        if not equalities or not replacements:
+            return [self.rules.rules]
+        early = [
+            rule
+            for rule in replacements
+            if not all(q.is_within(self.rules.conversions) for q in _compiled(rule))
+        ]
+        return [rules for rules in (early, equalities, replacements) if rules]
+
+    def _search(
+        self,
+        graph: Graph,
+        rules: list[Rule],
+        context: Context,
+        cost: CostModel,
+        describe: Callable[[int], str],
+    ) -> Graph:
+        spent = sum(self.report.seconds.get(name, 0.0) for name in ("saturate", "extract"))
+        start, left = time.monotonic(), self.limits.seconds - spent
+        with self.phase("saturate"):
+            halfway = start + left / 2
+            saturated = saturate(graph, queries(rules), context, self.limits, halfway, describe)
+        with self.phase("extract"):
+            result, is_optimal, gap = extract(
+                saturated, cost, self.rules.conversions, self.limits.rank, start + left
+            )
+        self.egraphs.append(saturated)
+        self._record(saturated, result)
+        self.report.optimal &= is_optimal
+        self.report.gap = max(self.report.gap, gap)
+        return result
+
+    def _record(self, saturated: Saturated, result: Graph) -> None:
+        report = self.report
+        report.enodes += len(saturated.nodes)
+        report.eclasses += len({node.eclass for node in saturated.nodes})
+        report.iterations += saturated.iterations
+        report.stopped_rules += saturated.stopped_rules
+        reasons = list(StopReason)
+        report.stop_reason = max(report.stop_reason, saturated.stop_reason, key=reasons.index)
+        for name, count in saturated.matches.items():
+            report.rules[name].matches += count
+            report.rules[name].python_calls += saturated.calls[name]
+        survivors = {(node.origin, node.op.name) for node in result.nodes}
+        for node, index in zip(saturated.graph.nodes, saturated.given, strict=True):
+            remover = saturated.removers.get(saturated.nodes[index].signature)
+            if remover and (node.origin, node.op.name) not in survivors:
+                report.rules[remover].kept += 1

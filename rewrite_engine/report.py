@@ -1,0 +1,116 @@
+"""What a run found, chose and cost."""
+
+import dataclasses
+import json
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewrite_engine.limits import StopReason
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Census:
+    """A graph's figures. Only permutes of values that depend on an input count."""
+
+    permutes: int = 0
+    permuted_bytes: int = 0
+    nodes: int = 0
+    cost: float = 0.0
+
+
+@dataclass
+class RuleReport:
+    matches: int = 0
+    python_calls: int = 0
+    kept: int = 0
+    """Nodes of the result that the rule built, and nodes of the input that it removed."""
+
+    @property
+    def outcome(self) -> str:
+        if self.kept:
+            return "kept"
+        return "matched, not chosen" if self.matches else "never matched"
+
+
+@dataclass(frozen=True)
+class RemainingPermute:
+    """A permute that is left, between an op that makes one layout and ops that need another."""
+
+    node: str
+    bytes: int
+    producer: str
+    consumers: tuple[str, ...]
+    source: str
+
+
+@dataclass
+class Report:
+    before: Census = field(default_factory=Census)
+    after: Census = field(default_factory=Census)
+    rules: dict[str, RuleReport] = field(default_factory=dict)
+    remaining: list[RemainingPermute] = field(default_factory=list)
+    enodes: int = 0
+    eclasses: int = 0
+    iterations: int = 0
+    stop_reason: StopReason = StopReason.SATURATED
+    stopped_rules: list[str] = field(default_factory=list)
+    """Rules that matched too often, and were stopped so that the others could finish."""
+    optimal: bool = True
+    """Whether no graph in the e-graph costs less."""
+    gap: float = 0.0
+    """The share of the result's cost that a better choice could at most save."""
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        for census in (fields["before"], fields["after"]):
+            # JSON has no infinity, which is the cost of a graph with a forbidden node.
+            census["cost"] = census["cost"] if math.isfinite(census["cost"]) else None
+        return {"version": FORMAT_VERSION, **fields}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __str__(self) -> str:
+        lines = [f"{'':16}{'before':>16}{'after':>16}"]
+        for name in ("permutes", "permuted_bytes", "nodes", "cost"):
+            before, after = getattr(self.before, name), getattr(self.after, name)
+            lines.append(f"{name.replace('_', ' '):16}{before:>16,.0f}{after:>16,.0f}")
+        stopped = f" (stopped {', '.join(self.stopped_rules)})" if self.stopped_rules else ""
+        proof = "proved optimal" if self.optimal else f"within {self.gap:.2%} of optimal"
+        phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in self.seconds.items())
+        lines += [
+            "",
+            f"e-graph     {self.enodes:,} e-nodes in {self.eclasses:,} e-classes",
+            f"saturation  {self.stop_reason} after {self.iterations:,} iterations{stopped}",
+            f"extraction  {proof}",
+            f"seconds     {phases}",
+        ]
+        return "\n".join(lines + self._rule_lines() + self._remaining_lines())
+
+    def _rule_lines(self) -> list[str]:
+        width = max(map(len, ["rule", *self.rules])) + 2
+        lines = ["", f"{'rule':{width}}{'matches':>9}{'calls':>8}{'kept':>7}"]
+        for name, rule in self.rules.items():
+            if rule.matches:
+                figures = f"{rule.matches:>9,}{rule.python_calls:>8,}{rule.kept:>7,}"
+                lines.append(f"{name:{width}}{figures}{'' if rule.kept else f'  {rule.outcome}'}")
+        unmatched = [name for name, rule in self.rules.items() if not rule.matches]
+        if unmatched:
+            more = f", and {len(unmatched) - 12} more" if len(unmatched) > 12 else ""
+            lines.append(f"never matched: {', '.join(unmatched[:12])}{more}")
+        return lines
+
+    def _remaining_lines(self) -> list[str]:
+        counts: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        for permute in self.remaining:
+            cause = f"between {permute.producer} and {', '.join(permute.consumers)}"
+            counts[cause] += 1
+            sizes[cause] += permute.bytes
+        lines = [f"{counts[c]:>5} x {c} ({size:,} bytes)" for c, size in sizes.most_common()]
+        return ["", "permutes left", *lines] if lines else []

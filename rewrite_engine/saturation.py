@@ -1,0 +1,301 @@
+"""Growing the e-graph: egglog finds and applies matches, and Python answers each key once."""
+
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rewrite_engine.answers import RuleFailed, failure, outputs
+from rewrite_engine.egraph import EGraph, Step, open_egraph
+from rewrite_engine.encoding import Encoder, Wiring, load_graph
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.matching import Hole, Matched, join, match_site, op_fits
+from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.unify import Bindings
+from rewrite_engine.limits import Limits, StopReason
+from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
+
+_PROLIFIC = 1000
+"""Matches in one round from which a rule may be stopped to leave room for the others."""
+
+
+class ENode(NamedTuple):
+    signature: int
+    children: tuple[int, ...]
+    eclass: int
+
+
+@dataclass
+class Saturated:
+    """An e-graph that holds `graph`, and how it came to be."""
+
+    graph: Graph
+    signatures: list[Signature] = field(default_factory=list)
+    nodes: list[ENode] = field(default_factory=list)
+    given: list[int] = field(default_factory=list)
+    """For each node of the graph, its e-node."""
+    replaced: set[int] = field(default_factory=set)
+    """The e-nodes that a replacement rule has done away with."""
+    makers: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """For a signature, the rules that first led to it."""
+    removers: dict[int, str] = field(default_factory=dict)
+    """For a signature, the first rule that did without it and computed nothing instead."""
+    matches: Counter[str] = field(default_factory=Counter)
+    calls: Counter[str] = field(default_factory=Counter)
+    iterations: int = 0
+    stop_reason: StopReason = StopReason.SATURATED
+    stopped_rules: list[str] = field(default_factory=list)
+
+
+class _Fit(NamedTuple):
+    bindings: Bindings
+    signature: int
+
+
+def saturate(
+    graph: Graph,
+    queries: Sequence[Query],
+    context: Context,
+    limits: Limits,
+    deadline: float,
+    describe: Callable[[int], str],
+) -> Saturated:
+    """`describe` names a node of the graph, for error messages."""
+    with open_egraph(limits.layouts) as egraph:
+        search = _Search(egraph, graph, queries, context, describe)
+        search.run(limits, deadline)
+        search.read_back()
+    return search.result
+
+
+class _Search:
+    def __init__(
+        self,
+        egraph: EGraph,
+        graph: Graph,
+        queries: Sequence[Query],
+        context: Context,
+        describe: Callable[[int], str],
+    ) -> None:
+        self.egraph = egraph
+        self.queries = queries
+        self.context = context
+        self.describe = describe
+        self.result = Saturated(graph)
+        self.encoder = Encoder(egraph, graph, self.intern)
+        self.signature_ids: dict[Signature, int] = {}
+        self.indexed = 0
+        self.sites_by_op: dict[Hashable, list[tuple[Query, Site]]] = {}
+        self.slots: dict[Site, dict[Wiring, int]] = defaultdict(dict)
+        self.slot_count = itertools.count()
+        self.fit_ids: dict[Hashable, int] = {}
+        self.fits: list[_Fit] = []
+        self.installed: list[tuple[Query, list[tuple[int, Wiring]]]] = []
+        self.conversion_kinds = {
+            name: i for i, name in enumerate(sorted(context.rules.conversions))
+        }
+        self.given_signatures = [self.intern(graph.signature(node)) for node in graph.nodes]
+        self.given_count = len(self.result.signatures)
+        load_graph(egraph, graph, self.given_signatures)
+
+    def intern(self, signature: Signature) -> int:
+        number = self.signature_ids.setdefault(signature, len(self.signature_ids))
+        if number == len(self.result.signatures):
+            self.result.signatures.append(signature)
+        return number
+
+    def run(self, limits: Limits, deadline: float) -> None:
+        result = self.result
+        node_limit = limits.node_limit(len(result.graph.nodes))
+        while self.index_new_signatures(deadline):
+            step = self.egraph.step()
+            if step.matches.get("crowded") and result.stop_reason is StopReason.SATURATED:
+                result.stop_reason = StopReason.LAYOUT_LIMIT
+            pending = self.count_matches(step)
+            if not pending and not step.changed:
+                return
+            if step.size > node_limit:
+                result.stop_reason = StopReason.NODE_LIMIT
+                return
+            if pending and result.iterations == limits.iterations:
+                result.stop_reason = StopReason.ITERATION_LIMIT
+                return
+            result.iterations += bool(pending)
+            self.stop_prolific_rules(pending, room=node_limit - step.size)
+            for question in step.questions:
+                if time.monotonic() > deadline:
+                    break
+                self.answer(question)
+        result.stop_reason = StopReason.TIME_LIMIT
+
+    def count_matches(self, step: Step) -> Counter[str]:
+        pending: Counter[str] = Counter()
+        for name, count in step.matches.items():
+            if count and name.isdigit():
+                pending[self.installed[int(name)][0].rule.name] += count
+        self.result.matches.update(pending)
+        return pending
+
+    def stop_prolific_rules(self, pending: Counter[str], room: int) -> None:
+        """Rules among conversions alone match often but add little; `Limits.layouts` bounds them."""
+        for name, count in pending.items():
+            if count < max(_PROLIFIC, room // 4):
+                continue
+            own = [
+                (i, *entry) for i, entry in enumerate(self.installed) if entry[0].rule.name == name
+            ]
+            if not all(query.is_within(self.context.rules.conversions) for _, query, _ in own):
+                self.result.stopped_rules.append(name)
+                self.result.stop_reason = StopReason.MATCH_LIMIT
+                for number, _, ((slot, wiring), *_) in own:
+                    self.encoder.withdraw(number, slot, 0 if wiring.is_unary else len(wiring.links))
+
+    def index_new_signatures(self, deadline: float) -> bool:
+        """Tells the e-graph which sites each new signature fits. False if time ran out."""
+        signatures = self.result.signatures
+        while time.monotonic() < deadline:
+            if self.indexed == len(signatures):
+                return True
+            number, op = self.indexed, signatures[self.indexed].op
+            self.indexed += 1
+            if op.variant == OPAQUE:
+                continue
+            if op.name in self.conversion_kinds:
+                self.egraph.add_row("conversion", (number, self.conversion_kinds[op.name]))
+            if (op.name, op.variant) not in self.sites_by_op:
+                self.sites_by_op[op.name, op.variant] = [
+                    (query, site)
+                    for query in self.queries
+                    for site in query.sites
+                    if op_fits(site, op, self.context)
+                ]
+            for query, site in self.sites_by_op[op.name, op.variant]:
+                if query.rule.name not in self.result.stopped_rules:
+                    self.index(query, site, number)
+        return False
+
+    def index(self, query: Query, site: Site, number: int) -> None:
+        signature = self.result.signatures[number]
+        # One object for each, so that what functions remember of it serves every rule.
+        term = self.context.memo.get((site.owner, signature))
+        if term is None:
+            term = self.context.memo[site.owner, signature] = Matched(signature, site.owner)
+        try:
+            fits = list(match_site(site, term, self.context))
+        except Exception as error:
+            raise failure(error).at(query.rule, self.place(number)) from error
+        # Signatures that give a rule the same bindings are one key to it.
+        root = (number if query.rule.replace else signature.type) if site.is_root else None
+        for bindings, links in fits:
+            holes: list[Value] = []
+            key = (site, root, *[_key(value, holes) for value in bindings.values()])
+            fit = self.fit_ids.setdefault(key, len(self.fits))
+            if fit == len(self.fits):
+                self.fits.append(_Fit(bindings, number))
+            is_unary = len(signature.operands) == 1
+            wiring = Wiring(tuple([name for name, _ in links]), is_unary, bool(holes))
+            places = () if is_unary else [hole.arity + hole.index for _, hole in links]
+            self.encoder.add_fit(self.slot(query, site, wiring), number, fit, places)
+
+    def slot(self, query: Query, site: Site, wiring: Wiring) -> int:
+        """Installs a query only once each of its sites has something to match."""
+        if wiring not in self.slots[site]:
+            self.slots[site][wiring] = next(self.slot_count)
+            choices = [[wiring] if other is site else self.slots[other] for other in query.sites]
+            for wirings in itertools.product(*choices):
+                slots = [(self.slots[s][w], w) for s, w in zip(query.sites, wirings, strict=True)]
+                self.encoder.add_query(len(self.installed), query, slots)
+                self.installed.append((query, slots))
+        return self.slots[site][wiring]
+
+    def answer(self, question: tuple[int, ...]) -> None:
+        query = self.installed[question[0]][0]
+        rule, result = query.rule, self.result
+        fits = [self.fits[fit] for fit in question[1:]]
+        bindings = join([fit.bindings for fit in fits])
+        if bindings is None or rule.name in result.stopped_rules:
+            return
+        result.calls[rule.name] += 1
+        matched = {site.owner: fit.signature for site, fit in zip(query.sites, fits, strict=True)}
+        types = [
+            result.signatures[matched[root]].type if root in matched else bindings[root].type
+            for root in query.roots
+        ]
+        try:
+            found = outputs(query, bindings, types, self.context)
+        except RuleFailed as error:
+            raise error.at(rule, self.place(fits[0].signature)) from error.__cause__
+        first_new = len(result.signatures)
+        for _, values in found:
+            for root, value in zip(query.roots, values, strict=True):
+                self.encoder.add_equality(
+                    question, root if root in matched else bindings[root], value
+                )
+                if root in matched and rule.replace:
+                    self.encoder.add_replacement(question, root, matched[root])
+                if root in matched:
+                    self.credit(rule.name, matched[root], value)
+        for number in range(first_new, len(result.signatures)):
+            name = result.signatures[number].op.name
+            earlier = [
+                maker
+                for signature in matched.values()
+                if result.signatures[signature].op.name == name
+                and name not in self.conversion_kinds
+                for maker in result.makers.get(signature, ())
+            ]
+            result.makers[number] = tuple(dict.fromkeys([*earlier, rule.name]))
+
+    def credit(self, rule: str, root: int, output: Value) -> None:
+        """Notes a rule that removes an op, or that builds one of a kind that the graph has."""
+        while type(output) is Term and output.name in self.conversion_kinds:
+            output = output.operands[0]
+        if type(output) is Term:
+            types = tuple([operand.type for operand in output.operands])
+            number = self.intern(Signature(output.op, types, output.type))
+            if number < self.given_count:
+                self.result.makers.setdefault(number, (rule,))
+        elif root < self.given_count:
+            self.result.removers.setdefault(root, rule)
+
+    def place(self, signature: int) -> str:
+        """A node of the graph that has this signature, or else the op that the rules derived."""
+        term = self.result.signatures[signature].term()
+        if signature >= self.given_count:
+            return f"the derived term {term}"
+        node = self.result.graph.nodes[self.given_signatures.index(signature)]
+        return f"node {self.describe(node.origin)}, {term}"
+
+    def read_back(self) -> None:
+        result, contents = self.result, self.egraph.read()
+        classes = [contents.refs[index] for index in range(len(result.graph.nodes))]
+        numbers: dict[ENode, int] = {}
+        # The graph's own nodes come first, which makes the order, and so ties, repeatable.
+        for node, signature, eclass in zip(
+            result.graph.nodes, self.given_signatures, classes, strict=True
+        ):
+            enode = ENode(signature, tuple([classes[i] for i in node.inputs]), eclass)
+            result.given.append(numbers.setdefault(enode, len(numbers)))
+        arities = [-1 if s.op.variant == OPAQUE else len(s.operands) for s in result.signatures]
+        for signature, top, eclass in contents.nodes:
+            if (arity := arities[signature]) >= 0:
+                children = (top,) if arity == 1 else contents.operands(top, arity)
+                number = numbers.setdefault(ENode(signature, children, eclass), len(numbers))
+                if (signature, top) in contents.marked:
+                    result.replaced.add(number)
+        result.nodes = list(numbers)
+
+
+def _key(value: Any, holes: list[Value]) -> Hashable:
+    """What tells a binding from others. Collects the tensors in it."""
+    if type(value) is Hole:
+        holes.append(value)
+        return (value.type, value.index, value.arity)
+    if isinstance(value, Value):
+        holes.append(value)
+        return value
+    if type(value) is tuple and not all(type(item) is int for item in value):
+        return tuple([_key(item, holes) for item in value])
+    return repr(value)

@@ -1,0 +1,85 @@
+"""Permutations of axes. As in torch, axis i of `permute(x, p)` is axis `p[i]` of `x`."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from rewrite_engine.language.registry import register
+from rewrite_engine.sizes import Shape
+from rewrite_engine.terms import OPERAND, Op, Term, Value
+
+T = TypeVar("T")
+Permutation = tuple[int, ...]
+
+
+@register
+def permuted(items: Sequence[T], p: Permutation) -> tuple[T, ...]:
+    return tuple([items[axis] for axis in p])
+
+
+@register
+def compose(p: Permutation, q: Permutation) -> Permutation:
+    """First `p`, then `q`."""
+    return permuted(p, q)
+
+
+@register
+def inverse(p: Permutation) -> Permutation:
+    return tuple(sorted(range(len(p)), key=p.__getitem__))
+
+
+@register
+def is_identity(p: Permutation) -> bool:
+    return p == tuple(range(len(p)))
+
+
+@register
+def keeps_order(shape: Shape, p: Permutation) -> bool:
+    """Whether the axes that are not of size 1 stay in order. Equal sizes prove nothing."""
+    moved = [axis for axis in p if shape[axis] != 1]
+    return moved == sorted(moved)
+
+
+def swap_last_two(rank: int) -> Permutation:
+    return (*range(rank - 2), rank - 1, rank - 2)
+
+
+@register
+def is_matrix_transpose(term: Term) -> bool:
+    return term.name == "permute" and term.rank > 1 and term["dims"] == swap_last_two(term.rank)
+
+
+def permute(x: Value, p: Permutation) -> Value:
+    if is_identity(p):
+        return x
+    op = Op("permute", {"self": OPERAND, "dims": p}, "default")
+    return Term(op, (x,), x.type.with_shape(permuted(x.shape, p)))
+
+
+def view(x: Value, shape: Shape) -> Value:
+    if shape == x.shape:
+        return x
+    if type(x) is Term and x.name == "view":
+        return view(x.operands[0], shape)
+    op = Op("view", {"self": OPERAND, "size": shape}, "default")
+    return Term(op, (x,), x.type.with_shape(shape))
+
+
+@register
+def transposed(x: Value) -> Value | None:
+    return permute(x, swap_last_two(x.rank)) if x.rank > 1 else None
+
+
+def widened(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+@register
+def arranged(x: Value, p: Permutation) -> Value:
+    """`x`, which broadcasts against a tensor, as it must be once that tensor is permuted by `p`."""
+    if x.rank == len(p):
+        return permute(x, p)
+    wide = widened(x.shape, len(p))
+    if not keeps_order(wide, p):
+        return permute(view(x, wide), p)
+    # Left as it is where it can be: a tensor of rank 0 promotes types as no other does.
+    return x if permuted(wide, p) == wide else view(x, permuted(wide, p))
