@@ -10,6 +10,7 @@ from typing import Any
 from rewrite_engine.cost import CostFunction
 from rewrite_engine.errors import OptionError
 from rewrite_engine.frontends.fx.dialect import TorchDialect
+from rewrite_engine.frontends.fx.rewriting import Rewritten
 from rewrite_engine.frontends.job import Job, Outcome, as_inputs
 from rewrite_engine.frontends.models import optimize_model
 from rewrite_engine.language.loader import Loader
@@ -18,6 +19,7 @@ from rewrite_engine.limits import Limits
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report import Report
 from rewrite_engine.rules import BOUNDARY, PRELUDE, SETS
+from rewrite_engine.terms import Graph
 
 RuleSource = str | os.PathLike[str] | Rule
 Rules = RuleSource | Iterable[RuleSource] | None
@@ -34,6 +36,29 @@ class Result:
     """For each freed output: the model now returns `y.permute(order)`."""
     _outcome: Outcome = field(repr=False, compare=False)
     _pipeline: Pipeline = field(repr=False, compare=False)
+
+    def to_html(self) -> str:
+        """The report as one page that needs no other file."""
+        from rewrite_engine.page import report_page
+
+        return report_page(self.report, _graphs(self._outcome.rewritten))
+
+    def egraph_json(self) -> str:
+        """The saturated e-graph, in the egraph-serialize format."""
+        from rewrite_engine.serialize import egraph_json
+
+        return egraph_json(self._pipeline.egraphs)
+
+    def _repr_html_(self) -> str:
+        from rewrite_engine.page import report_fragment
+
+        return report_fragment(self.report, _graphs(self._outcome.rewritten))
+
+
+def _graphs(rewritten: Rewritten) -> list[tuple[Graph, Graph, list[str]]]:
+    names = [source.name for source in rewritten.lowered.sources]
+    inner = [graphs for child in rewritten.children for graphs in _graphs(child)]
+    return [(rewritten.lowered.graph, rewritten.graph, names), *inner]
 
 
 def optimize(
@@ -70,7 +95,7 @@ def optimize(
         from rewrite_engine.frontends.verify import verify_outcome
 
         with pipeline.phase("verify"):
-            verify_outcome(model, outcome, job.examples)
+            verify_outcome(model, outcome, job.examples, pipeline.report)
     orders = outcome.input_orders, outcome.output_orders
     return Result(outcome.model, pipeline.report, *orders, outcome, pipeline)
 

@@ -33,6 +33,8 @@ class Saturated:
 
     graph: Graph
     signatures: list[Signature] = field(default_factory=list)
+    costs: list[float] = field(default_factory=list)
+    """By signature."""
     nodes: list[ENode] = field(default_factory=list)
     given: list[int] = field(default_factory=list)
     """For each node of the graph, its e-node."""

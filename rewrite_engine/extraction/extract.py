@@ -53,7 +53,7 @@ def _pose(
     signatures, nodes = saturated.signatures, saturated.nodes
     classes = 1 + max((node.eclass for node in nodes), default=0)
     converts = [s.op.name in conversions and len(s.operands) == 1 for s in signatures]
-    costs = [cost(signature) for signature in signatures]
+    costs = saturated.costs = [cost(signature) for signature in signatures]
     unit = _BIAS_SHARE * min((c for c in costs if 0 < c < math.inf), default=1.0)
     # A conversion on a narrower type is preferred even where it is free.
     biases = [
