@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rewrite_engine.collector import collector_paused
 from rewrite_engine.cost import CostFunction
 from rewrite_engine.errors import OptionError
 from rewrite_engine.frontends.fx.dialect import TorchDialect
@@ -90,7 +91,8 @@ def optimize(
     chosen = _listed(rules) + ([BOUNDARY] if free_inputs or free_outputs else [])
     pipeline = new_pipeline(chosen, cost, limits)
     job = Job(pipeline, as_inputs(example_inputs), fold_constants, free_inputs, free_outputs)
-    outcome = optimize_model(model, job)
+    with collector_paused():
+        outcome = optimize_model(model, job)
     if verify:
         from rewrite_engine.frontends.verify import verify_outcome
 

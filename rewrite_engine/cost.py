@@ -79,7 +79,7 @@ class CostModel:
 
     def _declared_price(self, query: Query, signature: Signature) -> Any:
         site = query.sites[0]
-        for fit in match_site(site, Matched(signature, site.owner), self.context):
+        for fit in match_site(site, Matched(signature, site.holder), self.context):
             for bindings in solve(query.clauses, fit.bindings, self.context):
                 try:
                     return evaluate(query.rule.output, bindings, self.context)

@@ -21,7 +21,7 @@ _SCHEMA = """
 (sort E) (sort Ints (Vec i64)) (sort IntSet (Set i64))
 (constructor Node (i64 E) E) (constructor Pair (E E) E) (constructor At (E i64) E)
 (constructor Ref (i64) E)
-(ruleset load) (ruleset apply) (ruleset upkeep) (ruleset match) (ruleset ask)
+(ruleset load) (ruleset apply) (ruleset upkeep) (ruleset ask)
 
 (relation node-row (i64 i64 i64)) (relation pair-row (i64 i64 i64))
 (rule ((node-row id s a)) ((union (Ref id) (Node s (Ref a)))) :ruleset load)
@@ -37,18 +37,20 @@ _SCHEMA = """
 (rule ((question key)) ((delete (question key))) :ruleset apply)
 
 ; A value with too many conversions of one kind is hidden from the rules, in all its layouts.
-(relation conversion (i64 i64)) (relation crowded (E))
+(relation conversion (i64 i64)) (relation converts (i64 i64 E E)) (relation crowded (E))
 (function conversions (i64 E) IntSet :merge (set-union old new))
-(rule ((= c (Node s a)) (conversion s kind)) ((set (conversions kind a) (set-of s)))
-      :ruleset ask)
+(rule ((= c (Node s a)) (conversion s kind))
+      ((converts s kind a c) (set (conversions kind a) (set-of s))) :ruleset upkeep)
 (rule ((= all (conversions kind a)) (> (set-length all) {layouts})) ((crowded a))
       :ruleset upkeep :name "crowded")
-(rule ((crowded c) (= c (Node s a)) (conversion s kind)) ((crowded a)) :ruleset upkeep)
-(rule ((crowded a) (= c (Node s a)) (conversion s kind)) ((crowded c) (subsume (Node s a)))
-      :ruleset upkeep)
+(rule ((crowded c) (converts s kind a c)) ((crowded a)) :ruleset upkeep)
+(rule ((crowded a) (converts s kind a c)) ((crowded c) (subsume (Node s a))) :ruleset upkeep)
+
+; A conversion of an e-class into itself tells no rule anything.
+(rule ((converts s kind a a)) ((subsume (Node s a))) :ruleset upkeep)
 """
 _STEP = """
-(run-schedule (seq (run apply) (saturate (run upkeep)) (run match) (run ask))) (print-size Node)
+(run-schedule (seq (run apply) (saturate (run upkeep)) {stages} (run ask))) (print-size Node)
 """
 
 NO_OPERANDS = -1
@@ -93,13 +95,23 @@ class EGraph:
         self._commands = [_SCHEMA.replace("{layouts}", str(min(layouts, 2**62)))]
         self._declared: set[str] = set()
         self._rows: dict[str, list[Sequence[int]]] = defaultdict(list)
-        self._step = self._egglog.parse_program(_STEP)
+        self._stages = 0
+        self._step = self._egglog.parse_program(_STEP.format(stages=""))
         self._questions = self._egglog.parse_program(f"(print-function question {2**31})")
 
     def declare(self, command: str) -> None:
         if command not in self._declared:
             self._declared.add(command)
             self._commands.append(command)
+
+    def stage(self, number: int) -> str:
+        """The ruleset for joins that build on `number` others. A step runs each once, in order."""
+        while self._stages <= number:
+            self.declare(f"(ruleset stage{self._stages})")
+            self._stages += 1
+            stages = " ".join(f"(run stage{index})" for index in range(self._stages))
+            self._step = self._egglog.parse_program(_STEP.format(stages=stages))
+        return f"stage{number}"
 
     def table(self, prefix: str, width: int) -> str:
         """The name of a table of integers."""

@@ -1,19 +1,19 @@
 """Growing the e-graph: egglog finds and applies matches, and Python answers each key once."""
 
-import itertools
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from rewrite_engine.answers import RuleFailed, failure, outputs
+from rewrite_engine.answers import RuleFailed, outputs
 from rewrite_engine.egraph import EGraph, Step, open_egraph
-from rewrite_engine.encoding import Encoder, Wiring, load_graph
+from rewrite_engine.encoding import Encoder, load_graph
+from rewrite_engine.index import Index
+from rewrite_engine.joins import Joins
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.matching import Hole, Matched, join, match_site, op_fits
-from rewrite_engine.language.query import Query, Site
-from rewrite_engine.language.unify import Bindings
+from rewrite_engine.language.matching import join
+from rewrite_engine.language.query import Query
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
 
@@ -51,11 +51,6 @@ class Saturated:
     stopped_rules: list[str] = field(default_factory=list)
 
 
-class _Fit(NamedTuple):
-    bindings: Bindings
-    signature: int
-
-
 def saturate(
     graph: Graph,
     queries: Sequence[Query],
@@ -82,19 +77,14 @@ class _Search:
         describe: Callable[[int], str],
     ) -> None:
         self.egraph = egraph
-        self.queries = queries
         self.context = context
         self.describe = describe
         self.result = Saturated(graph)
-        self.encoder = Encoder(egraph, graph, self.intern)
+        self.joins = Joins(egraph, graph)
+        self.index = Index(self.joins, queries, context, self.place)
+        self.encoder = Encoder(egraph, self.joins.hits, self.intern)
         self.signature_ids: dict[Signature, int] = {}
         self.indexed = 0
-        self.sites_by_op: dict[Hashable, list[tuple[Query, Site]]] = {}
-        self.slots: dict[Site, dict[Wiring, int]] = defaultdict(dict)
-        self.slot_count = itertools.count()
-        self.fit_ids: dict[Hashable, int] = {}
-        self.fits: list[_Fit] = []
-        self.installed: list[tuple[Query, list[tuple[int, Wiring]]]] = []
         self.conversion_kinds = {
             name: i for i, name in enumerate(sorted(context.rules.conversions))
         }
@@ -116,7 +106,7 @@ class _Search:
             if step.matches.get("crowded") and result.stop_reason is StopReason.SATURATED:
                 result.stop_reason = StopReason.LAYOUT_LIMIT
             pending = self.count_matches(step)
-            if not pending and not step.changed:
+            if not self.joins.extend(step) and not pending and not step.changed:
                 return
             if step.size > node_limit:
                 result.stop_reason = StopReason.NODE_LIMIT
@@ -136,7 +126,9 @@ class _Search:
         pending: Counter[str] = Counter()
         for name, count in step.matches.items():
             if count and name.isdigit():
-                pending[self.installed[int(name)][0].rule.name] += count
+                pending[self.joins.queries[int(name)].rule.name] += count
+        for name in self.result.stopped_rules:
+            del pending[name]
         self.result.matches.update(pending)
         return pending
 
@@ -145,14 +137,11 @@ class _Search:
         for name, count in pending.items():
             if count < max(_PROLIFIC, room // 4):
                 continue
-            own = [
-                (i, *entry) for i, entry in enumerate(self.installed) if entry[0].rule.name == name
-            ]
-            if not all(query.is_within(self.context.rules.conversions) for _, query, _ in own):
+            own = [query for query in self.joins.queries if query.rule.name == name]
+            if not all(query.is_within(self.context.rules.conversions) for query in own):
                 self.result.stopped_rules.append(name)
                 self.result.stop_reason = StopReason.MATCH_LIMIT
-                for number, _, ((slot, wiring), *_) in own:
-                    self.encoder.withdraw(number, slot, 0 if wiring.is_unary else len(wiring.links))
+                self.joins.withdraw(name)
 
     def index_new_signatures(self, deadline: float) -> bool:
         """Tells the e-graph which sites each new signature fits. False if time ran out."""
@@ -160,62 +149,20 @@ class _Search:
         while time.monotonic() < deadline:
             if self.indexed == len(signatures):
                 return True
-            number, op = self.indexed, signatures[self.indexed].op
+            op = signatures[self.indexed].op
+            if op.variant != OPAQUE:
+                if op.name in self.conversion_kinds:
+                    self.egraph.add_row(
+                        "conversion", (self.indexed, self.conversion_kinds[op.name])
+                    )
+                self.index.add(self.indexed, signatures[self.indexed])
             self.indexed += 1
-            if op.variant == OPAQUE:
-                continue
-            if op.name in self.conversion_kinds:
-                self.egraph.add_row("conversion", (number, self.conversion_kinds[op.name]))
-            if (op.name, op.variant) not in self.sites_by_op:
-                self.sites_by_op[op.name, op.variant] = [
-                    (query, site)
-                    for query in self.queries
-                    for site in query.sites
-                    if op_fits(site, op, self.context)
-                ]
-            for query, site in self.sites_by_op[op.name, op.variant]:
-                if query.rule.name not in self.result.stopped_rules:
-                    self.index(query, site, number)
         return False
 
-    def index(self, query: Query, site: Site, number: int) -> None:
-        signature = self.result.signatures[number]
-        # One object for each, so that what functions remember of it serves every rule.
-        term = self.context.memo.get((site.owner, signature))
-        if term is None:
-            term = self.context.memo[site.owner, signature] = Matched(signature, site.owner)
-        try:
-            fits = list(match_site(site, term, self.context))
-        except Exception as error:
-            raise failure(error).at(query.rule, self.place(number)) from error
-        # Signatures that give a rule the same bindings are one key to it.
-        root = (number if query.rule.replace else signature.type) if site.is_root else None
-        for bindings, links in fits:
-            holes: list[Value] = []
-            key = (site, root, *[_key(value, holes) for value in bindings.values()])
-            fit = self.fit_ids.setdefault(key, len(self.fits))
-            if fit == len(self.fits):
-                self.fits.append(_Fit(bindings, number))
-            is_unary = len(signature.operands) == 1
-            wiring = Wiring(tuple([name for name, _ in links]), is_unary, bool(holes))
-            places = () if is_unary else [hole.arity + hole.index for _, hole in links]
-            self.encoder.add_fit(self.slot(query, site, wiring), number, fit, places)
-
-    def slot(self, query: Query, site: Site, wiring: Wiring) -> int:
-        """Installs a query only once each of its sites has something to match."""
-        if wiring not in self.slots[site]:
-            self.slots[site][wiring] = next(self.slot_count)
-            choices = [[wiring] if other is site else self.slots[other] for other in query.sites]
-            for wirings in itertools.product(*choices):
-                slots = [(self.slots[s][w], w) for s, w in zip(query.sites, wirings, strict=True)]
-                self.encoder.add_query(len(self.installed), query, slots)
-                self.installed.append((query, slots))
-        return self.slots[site][wiring]
-
     def answer(self, question: tuple[int, ...]) -> None:
-        query = self.installed[question[0]][0]
+        query = self.joins.queries[question[0]]
         rule, result = query.rule, self.result
-        fits = [self.fits[fit] for fit in question[1:]]
+        fits = [self.index.fits[fit] for fit in question[1:]]
         bindings = join([fit.bindings for fit in fits])
         if bindings is None or rule.name in result.stopped_rules:
             return
@@ -288,16 +235,3 @@ class _Search:
                 if (signature, top) in contents.marked:
                     result.replaced.add(number)
         result.nodes = list(numbers)
-
-
-def _key(value: Any, holes: list[Value]) -> Hashable:
-    """What tells a binding from others. Collects the tensors in it."""
-    if type(value) is Hole:
-        holes.append(value)
-        return (value.type, value.index, value.arity)
-    if isinstance(value, Value):
-        holes.append(value)
-        return value
-    if type(value) is tuple and not all(type(item) is int for item in value):
-        return tuple([_key(item, holes) for item in value])
-    return repr(value)

@@ -39,11 +39,15 @@ class Matched(Term):
         self.owner = owner
 
 
+Link = tuple[int, int | None]
+"""A position among a site's linked variables and, if that one holds a list, in the list."""
+
+
 class Fit(NamedTuple):
     """One way in which a site matches a signature."""
 
     bindings: Bindings
-    links: list[tuple[str, Hole]]
+    links: list[tuple[Link, Hole]]
     """Operands that must be the same e-class as every other bearer of their name."""
 
 
@@ -58,43 +62,56 @@ def op_fits(site: Site, op: Op, context: Context) -> bool:
     return context.is_member(op, context.dialect.respelled(name) or name)
 
 
-def match_site(site: Site, term: Matched, context: Context) -> Iterator[Fit]:
+def match_site(site: Site, term: Matched, context: Context) -> list[Fit]:
+    """`term` must have the site's `holder` as its owner."""
+    fits = []
     for bindings in match_arguments(site, term, context):
-        links = _links(site, bindings)
-        if links is not None:
-            bindings = {**bindings, site.owner: term}
-            for solution in solve(site.clauses, bindings, context):
-                yield Fit({name: solution[name] for name in site.exported}, links)
+        links = _links(site, bindings) if site.linked else []
+        if links is None:
+            continue
+        bindings = {**bindings, site.owner: term}
+        for solution in solve(site.clauses, bindings, context) if site.clauses else (bindings,):
+            exported = {name: solution[name] for name in site.exported}
+            for name in site.borrowed:
+                if type(exported[name]) is Hole:
+                    del exported[name]
+            fits.append(Fit(exported, links))
+    return fits
 
 
-def match_arguments(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
+def match_arguments(site: Site, term: Term, context: Context) -> list[Bindings]:
     pattern = site.pattern
     if pattern.step is not None:
-        yield from _match_step(site, term, context)
-        return
+        return list(_match_step(site, term, context))
     arguments = term.arguments
-    if Star in map(type, pattern.args):
-        mentioned = [p.name for p in context.dialect.parameters(term.op) if p.is_tensor]
-        mentioned = [name for name in mentioned if _holds_tensor(arguments[name])]
-        found = unify_items(pattern.args, term.operands, {})
+    mentioned: list[str] = list(arguments)[: len(pattern.args)]
+    if site.plain_args is not None and term.op.name not in context.rules.commutative:
+        if len(mentioned) < len(site.plain_args):
+            return []
+        found = [dict(zip(site.plain_args, arguments.values(), strict=False))]
+    elif Star in map(type, pattern.args):
+        mentioned = [name for name, value in arguments.items() if _holds_tensor(value)]
+        found = list(unify_items(pattern.args, term.operands, {}))
     else:
-        mentioned = list(arguments)[: len(pattern.args)]
-        found = _match_positions(pattern.args, mentioned, term, context)
+        found = list(_match_positions(pattern.args, mentioned, term, context))
     if not pattern.is_open and unmentioned(site, term, mentioned, context):
-        return
+        return []
     for name, wanted in pattern.kwargs.items():
         if name in arguments:
             value, wanted = arguments[name], context.dialect.literal(term, name, wanted)
-        elif name in FUNCTIONS and name not in _schema_names(term, context):
+        elif name in FUNCTIONS and name not in _schema_names(term.name, context):
             value = FUNCTIONS[name].function(term)
         else:
-            return
-        found = iter([more for bindings in found for more in unify(wanted, value, bindings)])
-    yield from found
+            return []
+        found = [more for bindings in found for more in unify(wanted, value, bindings)]
+    return found
 
 
-def _schema_names(term: Term, context: Context) -> set[str]:
-    return {p.name for overload in context.dialect.overloads(term.name) for p in overload}
+def _schema_names(op: str, context: Context) -> Any:
+    if ("parameters", op) not in context.memo:
+        overloads = context.dialect.overloads(op)
+        context.memo["parameters", op] = {p.name for overload in overloads for p in overload}
+    return context.memo["parameters", op]
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -158,27 +175,21 @@ def _match_step(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
         yield from unify(site.pattern.args[0], operand, {})
 
 
-def _links(site: Site, bindings: Bindings) -> list[tuple[str, Hole]] | None:
-    links: list[tuple[str, Hole]] = []
+def _links(site: Site, bindings: Bindings) -> list[tuple[Link, Hole]] | None:
+    values = list(enumerate(map(bindings.__getitem__, site.linked)))
     for name, alias in site.twins:
         if not _may_be_one(bindings[name], bindings[alias]):
             return None
-        _collect_links(name, bindings[alias], links)
-    for name in site.linked:
-        if name in bindings:
-            _collect_links(name, bindings[name], links)
-            if name in site.nested and not isinstance(bindings[name], Hole):
-                return None
+        values.append((site.linked.index(name), bindings[alias]))
+    links: list[tuple[Link, Hole]] = []
+    for position, value in values:
+        if type(value) is Hole:
+            links.append(((position, None), value))
+        elif site.linked[position] in site.nested:
+            return None
+        elif type(value) is tuple:
+            links += [((position, i), item) for i, item in enumerate(value) if type(item) is Hole]
     return links
-
-
-def _collect_links(name: str, value: Any, links: list[tuple[str, Hole]]) -> None:
-    if isinstance(value, Hole):
-        links.append((name, value))
-    elif type(value) is tuple:
-        for index, item in enumerate(value):
-            if isinstance(item, Hole):
-                links.append((f"{name}[{index}]", item))
 
 
 def _may_be_one(a: Any, b: Any) -> bool:

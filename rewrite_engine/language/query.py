@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,6 +47,14 @@ class Site:
     """Those of the linked variables that stand for other sites."""
     exported: tuple[str, ...] = ()
     """Variables whose values the rest of the rule needs."""
+    borrowed: tuple[str, ...] = ()
+    """Those that, if they are tensors, another site supplies or nothing needs."""
+    holder: str = ""
+    """The name by which an output refers to this op's operands."""
+    plain_args: tuple[str, ...] | None = None
+    """The positional arguments, if all are bare variables."""
+    kind: Hashable = None
+    """Equal for sites, of any rules, that match alike. They share their work."""
 
 
 @dataclass(eq=False)
@@ -173,21 +181,68 @@ def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iter
     aliases = [a for a in aliases if a.value is not None or a.pattern.name not in occurrences]
     clauses = aliases + _push_down(rule.clauses, sites, own_names)
     needed = {*names((rule.output, *clauses)), *(n for n in root_names if n not in owners)}
+    earlier: set[str] = set()
     for site, own in zip(sites, own_names, strict=True):
         site.is_root = site.owner in root_names
         twinned = {name for name, _ in site.twins}
-        site.linked = tuple([n for n in own if occurrences[n] > 1 or n in twinned])
-        site.nested = tuple([n for n in site.linked if n in owners and n != site.owner])
+        inner = [name for name in own if name != site.owner]
+        site.linked = tuple([n for n in inner if occurrences[n] > 1 or n in twinned])
+        site.nested = tuple([n for n in site.linked if n in owners])
         site.exported = tuple(
             n
             for n in dict.fromkeys(own + names(tuple(site.clauses)))
-            if (n == site.owner or n not in owners) and (n in needed or _is_join(n, site, owners))
+            if n not in site.nested and (n in needed or n in site.linked)
         )
+        site.borrowed = tuple([n for n in site.exported if n in earlier or n not in needed])
+        fresh_names = [n for n in site.exported if n not in site.borrowed]
+        is_named = site.owner in (*site.exported, *names(tuple(site.clauses)))
+        site.holder = site.owner if is_named else next(iter(fresh_names), "")
+        earlier.update(site.exported)
+        args = site.pattern.args
+        if all(type(arg) is Var and not arg.is_constrained for arg in args):
+            site.plain_args = tuple([arg.name for arg in args])
+        site.kind = _kind(site, rule)
     return Query(rule, sites, root_names, clauses)
 
 
-def _is_join(name: str, site: Site, owners: list[str]) -> bool:
-    return name in site.linked and name not in owners
+def _kind(site: Site, rule: Rule) -> Hashable:
+    def outline(part: Any) -> Hashable:
+        if isinstance(part, Var):
+            link = site.linked.index(part.name) if part.name in site.linked else None
+            return (
+                None if part.name in site.nested else part.name,
+                link,
+                part.is_constrained and id(part),
+            )
+        if isinstance(part, Star):
+            return "*", outline(part.item)
+        return tuple(map(outline, part)) if isinstance(part, tuple) else repr(part)
+
+    pattern = site.pattern
+    arguments = outline((pattern.args, tuple(pattern.kwargs.items())))
+    flags = site.is_root, site.is_root and rule.replace, site.is_repeated, site.needs_single_user
+    uses = (
+        site.holder,
+        site.exported,
+        site.borrowed,
+        tuple(site.twins),
+        tuple(map(id, site.clauses)),
+    )
+    return _Kind(pattern.op, pattern.is_open, id(pattern.step), arguments, flags, uses)
+
+
+class _Kind:
+    """A key that is hashed once, since the index looks it up for every signature."""
+
+    def __init__(self, *parts: Hashable) -> None:
+        self._parts = parts
+        self._hash = hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Kind) and self._parts == other._parts
 
 
 def _rename_twins(pattern: Any, site: Site, seen: set[str]) -> Any:

@@ -1,0 +1,104 @@
+"""Which sites of which queries each signature fits. This is all that matching asks of Python."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from rewrite_engine.answers import failure
+from rewrite_engine.joins import Joins, Slot, Wiring
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.matching import Hole, Matched, match_site, op_fits
+from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.unify import Bindings
+from rewrite_engine.terms import Signature, Value
+
+
+class Key(NamedTuple):
+    """What a site contributes to a match. `signature` is the first that gave these bindings."""
+
+    bindings: Bindings
+    signature: int
+
+
+class _Group:
+    """Sites that match alike, in whichever queries."""
+
+    def __init__(self) -> None:
+        self.members: list[tuple[Query, Site]] = []
+        self.slots: dict[Wiring, Slot] = {}
+        self.keys: dict[Hashable, int] = {}
+
+
+class Index:
+    def __init__(
+        self, joins: Joins, queries: Sequence[Query], context: Context, place: Callable[[int], str]
+    ) -> None:
+        self.joins = joins
+        self.context = context
+        self.place = place
+        self.fits: list[Key] = []
+        self._groups: dict[Hashable, _Group] = defaultdict(_Group)
+        self._by_op: dict[tuple[str, str], list[_Group]] = {}
+        self._slot_numbers = itertools.count()
+        for query in queries:
+            for site in query.sites:
+                self._groups[site.kind].members.append((query, site))
+
+    def add(self, number: int, signature: Signature) -> None:
+        op = signature.op
+        groups = self._by_op.get((op.name, op.variant))
+        if groups is None:
+            groups = self._by_op[op.name, op.variant] = [
+                g for g in self._groups.values() if op_fits(g.members[0][1], op, self.context)
+            ]
+        # One term for each name, so that what functions remember of it serves every rule.
+        terms: dict[str, Matched] = {}
+        is_unary = len(signature.operands) == 1
+        for group in groups:
+            query, site = group.members[0]
+            term = terms.get(site.holder)
+            if term is None:
+                term = terms[site.holder] = Matched(signature, site.holder)
+            try:
+                fits = match_site(site, term, self.context)
+            except Exception as error:
+                raise failure(error).at(query.rule, self.place(number)) from error
+            # Signatures that give a rule the same bindings are one key to it.
+            root = (number if query.rule.replace else signature.type) if site.is_root else None
+            for bindings, links in fits:
+                tensors: list[Value] = []
+                identity = (root, *[_identity(value, tensors) for value in bindings.values()])
+                key = group.keys.setdefault(identity, len(self.fits))
+                if key == len(self.fits):
+                    self.fits.append(Key(bindings, number))
+                wiring = Wiring(tuple([link for link, _ in links]), is_unary, bool(tensors))
+                slot = group.slots.get(wiring) or self._new_slot(group, wiring)
+                places = () if is_unary else [hole.arity + hole.index for _, hole in links]
+                self.joins.add_fit(slot, number, key, places)
+
+    def _new_slot(self, group: _Group, wiring: Wiring) -> Slot:
+        """A query goes to the e-graph only once each of its sites has something to match."""
+        slot = group.slots[wiring] = Slot(next(self._slot_numbers), wiring)
+        for query in dict.fromkeys(query for query, _ in group.members):
+            choices = [self._groups[site.kind].slots.values() for site in query.sites]
+            for slots in itertools.product(*choices):
+                if slot in slots:
+                    self.joins.add_query(query, slots)
+        return slot
+
+
+def _identity(value: Any, tensors: list[Value]) -> Hashable:
+    """What tells a binding from others. Collects the tensors in it."""
+    if type(value) is Hole:
+        tensors.append(value)
+        return (value.type, value.index, value.arity)
+    if isinstance(value, Value):
+        tensors.append(value)
+        return value
+    text = repr(value) if type(value) is not tuple or _holds_no_tensor(value) else None
+    return text or tuple([_identity(item, tensors) for item in value])
+
+
+def _holds_no_tensor(items: tuple[Any, ...]) -> bool:
+    return set(map(type, items)) <= {int}

@@ -1,0 +1,231 @@
+"""Queries as networks of egglog rules that each join two tables.
+
+egglog plans a longer join as a tree and works out its inner nodes anew at every iteration. A join
+of two tables costs only what has changed in them. Queries share the joins that they begin with.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from rewrite_engine.egraph import EGraph, Step
+from rewrite_engine.language.matching import Link
+from rewrite_engine.language.query import Query, Site
+from rewrite_engine.terms import Graph
+
+
+class Wiring(NamedTuple):
+    """How a site's operands take part in a query."""
+
+    links: tuple[Link, ...]
+    is_unary: bool
+    keeps_operands: bool
+
+
+class Slot(NamedTuple):
+    """A kind of site, with one wiring."""
+
+    number: int
+    wiring: Wiring
+
+
+class _Atom(NamedTuple):
+    """A table with a variable for each column. The name of an integer begins with `k` or `i`."""
+
+    table: str
+    variables: tuple[str, ...]
+    stage: int = 0
+
+    def __str__(self) -> str:
+        if self.table in ("Node", "At"):
+            return f"(= {self.variables[0]} ({self.table} {' '.join(self.variables[1:])}))"
+        return f"({self.table} {' '.join(self.variables)})"
+
+
+def value_variable(name: str) -> str:
+    """The egglog variable for a rule's variable, whose own name may be any text."""
+    return f"v{name.encode().hex()}"
+
+
+def operands_variable(holder: str) -> str:
+    return f"a{holder.encode().hex()}"
+
+
+def numbered(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{index}" for index in range(count)]
+
+
+def _sorts(variables: Iterable[str]) -> str:
+    return " ".join("i64" if name[0] in "ki" else "E" for name in variables)
+
+
+class Joins:
+    def __init__(self, egraph: EGraph, graph: Graph) -> None:
+        self.egraph = egraph
+        self.graph = graph
+        self.queries: list[Query] = []
+        """By number. A query has one for each way in which its sites are wired."""
+        self.hits: dict[int, str] = {}
+        """By number: the table of a query's matches, whose first columns are its key."""
+        self._tables: dict[tuple[object, ...], str] = {}
+        self._fit_tables: dict[int, str] = {}
+        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._matched: set[str] = set()
+        self._withdrawn: set[str] = set()
+        self._facts: set[str] = set()
+
+    def add_fit(self, slot: Slot, signature: int, key: int, places: Sequence[int]) -> None:
+        self.egraph.add_row(self._fit_table(len(places)), (slot.number, signature, key, *places))
+
+    def _fit_table(self, places: int) -> str:
+        if places not in self._fit_tables:
+            self._fit_tables[places] = self.egraph.table("fit", 3 + places)
+        return self._fit_tables[places]
+
+    def add_query(self, query: Query, slots: Sequence[Slot]) -> None:
+        linked = [
+            [_link_name(site, link) for link in slot.wiring.links]
+            for site, slot in zip(query.sites, slots, strict=True)
+        ]
+        if not _agree(query.sites, slots):
+            return
+        # What the table of matches holds: the name that outputs use, and the variable.
+        columns: dict[str, str] = {}
+        variables = []
+        for index, (site, slot) in enumerate(zip(query.sites, slots, strict=True)):
+            value, links = value_variable(site.owner), [*map(value_variable, linked[index])]
+            operands = links[0] if slot.wiring.is_unary and links else f"operands{index}"
+            variables.append((f"k{index}", value, operands, *links * (not slot.wiring.is_unary)))
+            if site.is_root or site.owner in site.exported:
+                columns[value] = value
+            if slot.wiring.keeps_operands:
+                columns[operands_variable(site.holder)] = operands
+            if site.is_root and query.rule.replace:
+                columns[operands_variable(f"!{site.owner}")] = operands
+        order = _connected_order(variables)
+
+        def site_atom(index: int) -> _Atom:
+            return self._site(query.sites[index], slots[index])._replace(variables=variables[index])
+
+        def extend(joined: _Atom, count: int) -> None:
+            """`joined` holds the first `count` sites."""
+            if count >= len(order) - 1:
+                atoms = [joined, *map(site_atom, order[count:])]
+                self._finish(query, atoms, columns)
+                return
+            later = {name for index in order[count + 1 :] for name in variables[index]}
+            kept = later | set(columns.values()) | set(numbered("k", len(order)))
+            joined = self._join(joined, site_atom(order[count]), kept)
+            # The later sites are joined only once the earlier ones have matched: most never do.
+            if joined.table in self._matched:
+                extend(joined, count + 1)
+            else:
+                self._waiting[joined.table].append(lambda: extend(joined, count + 1))
+
+        extend(site_atom(order[0]), 1)
+
+    def extend(self, step: Step) -> bool:
+        """Adds the joins that were waiting for this step's matches. True if there were any."""
+        ready = [table for table in self._waiting if step.matches.get(table)]
+        self._matched.update(name for name, count in step.matches.items() if count)
+        for table in ready:
+            for proceed in self._waiting.pop(table):
+                proceed()
+        return bool(ready)
+
+    def _site(self, site: Site, slot: Slot) -> _Atom:
+        """The e-nodes that fit a site: key, value, operands, and the linked ones of several."""
+        count = 0 if slot.wiring.is_unary else len(slot.wiring.links)
+        places, links = numbered("ip", count), numbered("link", count)
+        needs = [_Atom("At", (link, "a", place)) for link, place in zip(links, places, strict=True)]
+        if site.is_repeated:
+            needs.append(_Atom(self._given_nodes(), ("is", "a")))
+        if site.needs_single_user:
+            needs.append(_Atom(self._single_user_values(), ("v",)))
+        fit = _Atom(f"{self._fit_table(count)} {slot.number}", ("is", "k", *places))
+        joined = fit
+        for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
+            later = {name for need in needs[index:] for name in need.variables}
+            joined = self._join(joined, atom, later | {"k", "v", "a", *links})
+        return joined
+
+    def _join(self, left: _Atom, right: _Atom, kept: set[str]) -> _Atom:
+        names = list(dict.fromkeys(left.variables + right.variables))
+        columns = tuple([name for name in names if name in kept])
+        shape = (left.variables + right.variables, columns)
+        key = (left.table, right.table, *[tuple(map(names.index, part)) for part in shape])
+        stage = max(left.stage, right.stage)
+        is_new = key not in self._tables
+        joined = _Atom(self._tables.setdefault(key, f"join{len(self._tables)}"), columns, stage + 1)
+        if is_new:
+            self.egraph.declare(
+                f"(relation {joined.table} ({_sorts(columns)})) (rule ({left} {right}) ({joined})"
+                f' :ruleset {self.egraph.stage(stage)} :name "{joined.table}")'
+            )
+        return joined
+
+    def _finish(self, query: Query, atoms: list[_Atom], columns: dict[str, str]) -> None:
+        if query.rule.name in self._withdrawn:
+            return
+        number, key = len(self.queries), numbered("k", len(query.sites))
+        self.queries.append(query)
+        self.hits[number] = str(_Atom(f"hit{number}", (*key, *columns)))
+        hit = _Atom(f"hit{number}", (*key, *columns.values()))
+        stage = self.egraph.stage(max(atom.stage for atom in atoms))
+        self.egraph.declare(
+            f"(relation {hit.table} ({_sorts(hit.variables)})) (rule ({' '.join(map(str, atoms))})"
+            f' ({hit} (asked (vec-of {number} {" ".join(key)}))) :ruleset {stage} :name "{number}")'
+        )
+
+    def withdraw(self, rule: str) -> None:
+        """Forgets the rule's matches that are not applied yet, and all that it finds from now."""
+        self._withdrawn.add(rule)
+        for number, query in enumerate(self.queries):
+            if query.rule.name == rule:
+                hit = self.hits[number]
+                self.egraph.declare(f"(rule ({hit}) ((delete {hit})) :ruleset ask)")
+        self.egraph.run("(run ask 1)")
+
+    def _given_nodes(self) -> str:
+        if "given" not in self._facts:
+            self._facts.add("given")
+            self.egraph.declare("(relation given (i64 E))")
+            self.egraph.run_once("(node-row id s a)", "(given s (Ref a))")
+        return "given"
+
+    def _single_user_values(self) -> str:
+        if "single" not in self._facts:
+            self._facts.add("single")
+            self.egraph.declare("(relation single (E))")
+            table = self.egraph.table("lone", 1)
+            outputs = set(self.graph.outputs)
+            for index, users in enumerate(self.graph.users()):
+                if len(users) + (index in outputs) == 1:
+                    self.egraph.add_row(table, (index,))
+            self.egraph.run_once(f"({table} id)", "(single (Ref id))")
+        return "single"
+
+
+def _link_name(site: Site, link: Link) -> str:
+    position, item = link
+    return site.linked[position] if item is None else f"{site.linked[position]}[{item}]"
+
+
+def _agree(sites: Sequence[Site], slots: Sequence[Slot]) -> bool:
+    """Whether each shared variable is a tensor at all its sites, or at none."""
+    bearers = Counter(name for site in sites for name in site.linked)
+    wired = Counter(
+        (site.linked[position], item)
+        for site, slot in zip(sites, slots, strict=True)
+        for position, item in set(slot.wiring.links)
+    )
+    return all(count == bearers[name] for (name, _), count in wired.items())
+
+
+def _connected_order(variables: list[tuple[str, ...]]) -> list[int]:
+    """The sites, each where it can be after one that it shares an e-class with."""
+    order, known = [0], set(variables[0])
+    while rest := [index for index in range(len(variables)) if index not in order]:
+        order.append(next((i for i in rest if known.intersection(variables[i])), rest[0]))
+        known.update(variables[order[-1]])
+    return order
