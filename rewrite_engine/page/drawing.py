@@ -1,6 +1,7 @@
 """Boxes as an SVG picture."""
 
 import itertools
+import unicodedata
 
 from rewrite_engine.page.changes import Box, is_permute
 from rewrite_engine.page.layout import Point, lay_out
@@ -8,9 +9,11 @@ from rewrite_engine.page.markup import Markup, tag
 from rewrite_engine.terms import OPERAND, Node
 
 _HEIGHT = 34
-_ROW = 52
+_ROW = 54
 _MARGIN = 4
 _STUB = 14
+_PORT = 16
+"""How far from the middle of a box an edge may meet it."""
 _LETTERS = 26
 """On one line of a box. Its tooltip has the rest."""
 _LETTER_WIDTHS = (6.7, 6.1)
@@ -19,10 +22,7 @@ _LETTER_WIDTHS = (6.7, 6.1)
 
 def draw(boxes: list[Box], description: str) -> Markup:
     labels = [[_shortened(line) for line in _label(box)] for box in boxes]
-    widths = [
-        2 * round(8 + max(len(line) * w for line, w in zip(lines, _LETTER_WIDTHS, strict=True)) / 2)
-        for lines in labels
-    ]
+    widths = list(map(_width, labels))
     layout = lay_out([box.inputs for box in boxes], widths)
     cut = [centre for box, centre in zip(boxes, layout.centres, strict=True) if box.is_cut]
     width = round(layout.width) + 2 * _MARGIN
@@ -42,7 +42,17 @@ def draw(boxes: list[Box], description: str) -> Markup:
     )
 
 
+def _width(lines: list[str]) -> int:
+    text = max(_columns(line) * width for line, width in zip(lines, _LETTER_WIDTHS, strict=True))
+    return 2 * max(round(text / 2) + 8, _PORT + 6)
+
+
+def _columns(line: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in line)
+
+
 def _path(points: list[Point]) -> str:
+    points = [_port(points[0], points[1]), *points[1:-1], _port(points[-1], points[-2])]
     steps = [f"M{points[0].x:.0f} {points[0].row * _ROW + _HEIGHT}"]
     for upper, lower in itertools.pairwise(points):
         top = lower.row * _ROW
@@ -50,6 +60,11 @@ def _path(points: list[Point]) -> str:
         steps.append(f"V{top - _ROW + _HEIGHT}")
         steps.append(f"C{upper.x:.0f} {middle + 3} {lower.x:.0f} {middle - 3} {lower.x:.0f} {top}")
     return "".join(steps)
+
+
+def _port(centre: Point, other: Point) -> Point:
+    """Edges leave on the side that they are heading for, which keeps them apart."""
+    return Point(centre.x + max(-_PORT, min(_PORT, (other.x - centre.x) / 4)), centre.row)
 
 
 def _box(box: Box, lines: list[str], width: int, centre: Point) -> Markup:
@@ -81,7 +96,7 @@ def _label(box: Box) -> tuple[str, str]:
         shape = "tuple" if node.type.items else ""
     if not node.inputs and not node.op.params:
         return box.name, shape
-    return f"{node.op.name} {_order(node)}".strip(), shape
+    return f"{node.op.name.rpartition('::')[2]} {_order(node)}".strip(), shape
 
 
 def _order(node: Node) -> str:

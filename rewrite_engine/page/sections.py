@@ -1,5 +1,6 @@
 """The parts of the report, and the page and the notebook's fragment that hold them."""
 
+import itertools
 import math
 import re
 from collections import Counter, defaultdict
@@ -12,14 +13,16 @@ from rewrite_engine.page.drawing import draw
 from rewrite_engine.page.markup import Markup, counted, joined, scaled, size, tag
 from rewrite_engine.report import RemainingPermute, Report, RuleReport
 
-PAGE_REGIONS = 16
-FRAGMENT_REGIONS = 3
+PAGE_KINDS = 24
+FRAGMENT_KINDS = 2
 FRAGMENT_ROWS = 8
-DRAWN_NODES = 20
+DRAWN_NODES = 32
 """Changed nodes on each side of one picture."""
-DRAWN_BOXES = 60
+DRAWN_BOXES = 80
 """With their unchanged neighbours, of which one node can have thousands."""
-_OPEN_REGIONS = 3
+_OPEN_NODES = 20
+"""Pictures start open until they have shown so many, and the rest as one line each."""
+_NAMED_OPS = 6
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
@@ -44,7 +47,7 @@ def report_page(report: Report, graphs: Sequence[Rewrite]) -> str:
         tag("h2", "Permutes left"),
         _remaining(report.remaining, limit=None),
         tag("h2", "What changed"),
-        _changes(groups, PAGE_REGIONS, opened=_OPEN_REGIONS),
+        _changes(groups, PAGE_KINDS),
     )
     return f"{_HEAD}{tag('body', _style(), content)}</html>\n"
 
@@ -54,7 +57,7 @@ def report_fragment(report: Report, graphs: Sequence[Rewrite]) -> str:
     sections = {
         "Rules that mattered": _rules(report, FRAGMENT_ROWS),
         "Permutes left": _remaining(report.remaining, FRAGMENT_ROWS),
-        "What changed": _changes(groups, FRAGMENT_REGIONS, opened=1),
+        "What changed": _changes(groups, FRAGMENT_KINDS),
     }
     # The last two classes keep a notebook from reading `$` in a name as mathematics.
     return str(
@@ -152,7 +155,7 @@ def _rule_table(rules: list[tuple[str, RuleReport]]) -> Markup:
         for name, rule in rules
     ]
     numbers = ("Nodes built or removed", "Matches", "Python calls")
-    return _table(("Rule", *numbers), rows, numbers)
+    return tag("div.rules", _table(("Rule", *numbers), rows, numbers))
 
 
 def _rules(report: Report, limit: int | None) -> Markup:
@@ -217,13 +220,14 @@ def _source(source: str) -> Markup:
     return tag("td.source", tag("code", code), tag("div.quiet", place), title=source)
 
 
-def _changes(groups: list[list[Region]], limit: int, opened: int) -> Markup:
+def _changes(groups: list[list[Region]], limit: int) -> Markup:
     if not groups:
         return _note("No rule changed the graph.")
     total = sum(map(len, groups))
-    summary = f"{counted(total, 'region')} changed, of {counted(len(groups), 'kind')}."
+    summary = f"{counted(total, 'region')} changed."
     if total > len(groups):
-        summary += " Regions of a kind have the same ops and wiring; the first is drawn."
+        kinds = counted(len(groups), "kind")
+        summary += f" By their ops and wiring they are of {kinds}; a picture shows the first."
     if len(groups) > limit:
         rest = counted(sum(map(len, groups[limit:])), "region")
         summary += f" Only the {limit} kinds that save the most are drawn, which leaves out {rest}."
@@ -233,10 +237,12 @@ def _changes(groups: list[list[Region]], limit: int, opened: int) -> Markup:
         "constant": "changed op on constants",
         "same": "unchanged",
     }
+    drawn = groups[:limit]
+    shown = itertools.accumulate((len(group[0].before.changed) for group in drawn), initial=0)
     return joined(
         _note(summary),
         tag("p.legend", *(tag("span", tag(f"i.{key}"), text) for key, text in keys.items())),
-        *(_group(group, index < opened) for index, group in enumerate(groups[:limit])),
+        *(_group(group, nodes < _OPEN_NODES) for group, nodes in zip(drawn, shown, strict=False)),
     )
 
 
@@ -250,7 +256,7 @@ def _group(group: list[Region], is_open: bool) -> Markup:
         tag(
             "summary",
             tag("b", f"{len(group):,}×"),
-            tag("code", f"{_ops(region.before)} → {_ops(region.after)}"),
+            tag("code", _net_change(region)),
             tag("span.quiet", effect),
         ),
         tag(
@@ -261,10 +267,18 @@ def _group(group: list[Region], is_open: bool) -> Markup:
     )
 
 
-def _ops(side: Side) -> str:
-    counts = Counter(side.graph.nodes[index].op.name for index in side.changed)
-    common = [name if count == 1 else f"{count} {name}" for name, count in counts.most_common(3)]
-    return ", ".join(common + ["…"] * (len(counts) > 3)) or "nothing"
+def _ops(side: Side) -> Counter[str]:
+    return Counter(side.graph.nodes[index].op.name for index in side.changed)
+
+
+def _net_change(region: Region) -> str:
+    """Such as "−2 permute, +1 view, rewrote relu"."""
+    before, after = _ops(region.before), _ops(region.after)
+    parts = [f"−{count} {name}" for name, count in (before - after).most_common()]
+    parts += [f"+{count} {name}" for name, count in (after - before).most_common()]
+    if level := [name for name in before if before[name] == after[name]]:
+        parts += [f"rewrote {level[0]}", *level[1:]]
+    return ", ".join(parts if len(parts) <= _NAMED_OPS else [*parts[:_NAMED_OPS], "…"]) or "rewired"
 
 
 def _side(title: str, side: Side, count: int) -> Markup:
@@ -278,5 +292,8 @@ def _side(title: str, side: Side, count: int) -> Markup:
     return tag(
         "figure",
         tag("figcaption", tag("b", title), tag("span.quiet", ", ".join(notes))),
-        tag("div.scroll", draw(boxes, f"{title}: {_ops(side)}") if boxes else ""),
+        tag(
+            "div.scroll",
+            draw(boxes, f"{title}: {', '.join(_ops(side)) or 'no changed node'}") if boxes else "",
+        ),
     )
