@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rewrite_engine.api import Result as Result
     from rewrite_engine.api import optimize as optimize
+    from rewrite_engine.api_check import check as check
+    from rewrite_engine.api_explain import explain as explain
     from rewrite_engine.errors import ModelError as ModelError
     from rewrite_engine.errors import OptionError as OptionError
     from rewrite_engine.errors import RewriteError as RewriteError
     from rewrite_engine.errors import RuleError as RuleError
     from rewrite_engine.errors import VerificationError as VerificationError
+    from rewrite_engine.frontends.by_example import rule_from_example as rule_from_example
     from rewrite_engine.frontends.chains import walk_back as walk_back
     from rewrite_engine.frontends.trace import TensorSpec as TensorSpec
     from rewrite_engine.frontends.trace import TracedFunction as TracedFunction
@@ -31,7 +34,10 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that the command line can answer `--help` without torch.
 _NAMES = {
     "api": ["Result", "optimize"],
+    "api_check": ["check"],
+    "api_explain": ["explain"],
     "errors": ["ModelError", "OptionError", "RewriteError", "RuleError", "VerificationError"],
+    "frontends.by_example": ["rule_from_example"],
     "frontends.chains": ["walk_back"],
     "frontends.trace": ["TensorSpec", "TracedFunction", "primitive", "trace"],
     "language.patterns": ["Call", "Goal", "OpPattern", "Var"],
@@ -43,7 +49,7 @@ _NAMES = {
     "terms": ["Term", "Value"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

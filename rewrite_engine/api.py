@@ -15,6 +15,7 @@ from rewrite_engine.frontends.fx.rewriting import Rewritten
 from rewrite_engine.frontends.job import Job, Outcome, as_inputs
 from rewrite_engine.frontends.models import optimize_model
 from rewrite_engine.language.loader import Loader
+from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.rule import Rule, RuleSet, did_you_mean
 from rewrite_engine.limits import Limits
 from rewrite_engine.pipeline import Pipeline
@@ -112,12 +113,10 @@ def new_pipeline(rules: Rules, cost: CostFunction | None, limits: Limits | None)
 
 def rule_set(rules: Rules) -> RuleSet:
     """The chosen rules, checked, with the built-in declarations about ops."""
-    sources = [_resolved(source) for source in _listed(rules)]
-    cached = _cached_rules(tuple(sources))
-    if any(_stamp(file) != stamp for file, stamp in cached[1]):
+    key = tuple(map(_resolved, _listed(rules))), tuple(FUNCTIONS.values())
+    if any(_stamp(file) != stamp for file, stamp in _cached_rules(*key)[1]):
         _cached_rules.cache_clear()
-        cached = _cached_rules(tuple(sources))
-    return cached[0]
+    return _cached_rules(*key)[0]
 
 
 def _listed(rules: Rules) -> list[Any]:
@@ -149,9 +148,9 @@ def _prelude() -> RuleSet:
 
 @functools.lru_cache(maxsize=64)
 def _cached_rules(
-    sources: tuple[Rule | Path, ...],
+    sources: tuple[Rule | Path, ...], _functions: object
 ) -> tuple[RuleSet, list[tuple[str, bytes | None]]]:
-    """Also what the user's files held, since they may be edited between calls."""
+    """Also what the user's files held: they, like the functions, may change between calls."""
     loader = Loader(_prelude().copy(), TorchDialect(), SETS)
     for source in sources:
         if isinstance(source, Rule):

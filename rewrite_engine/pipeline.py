@@ -102,7 +102,7 @@ class Pipeline:
         reasons = list(StopReason)
         report.stop_reason = max(report.stop_reason, saturated.stop_reason, key=reasons.index)
         for name, count in saturated.matches.items():
-            report.rules[name].matches += count
+            report.rules[name].matches += count if name in saturated.answered else 0
             report.rules[name].python_calls += saturated.calls[name]
         survivors = {(node.origin, node.op.name) for node in result.nodes}
         for node, index in zip(saturated.graph.nodes, saturated.given, strict=True):

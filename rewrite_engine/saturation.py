@@ -46,6 +46,8 @@ class Saturated:
     """For a signature, the first rule that did without it and computed nothing instead."""
     matches: Counter[str] = field(default_factory=Counter)
     calls: Counter[str] = field(default_factory=Counter)
+    answered: set[str] = field(default_factory=set)
+    """The rules that gave an output for some match."""
     iterations: int = 0
     stop_reason: StopReason = StopReason.SATURATED
     stopped_rules: list[str] = field(default_factory=list)
@@ -178,6 +180,7 @@ class _Search:
             raise error.at(rule, self.place(fits[0].signature)) from error.__cause__
         first_new = len(result.signatures)
         for _, values in found:
+            result.answered.add(rule.name)
             for root, value in zip(query.roots, values, strict=True):
                 self.encoder.add_equality(
                     question, root if root in matched else bindings[root], value

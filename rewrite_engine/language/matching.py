@@ -151,6 +151,8 @@ def unmentioned(site: Site, term: Term, mentioned: list[str], context: Context) 
             name, default = parameter.name, parameter.default
             if name in mentioned or name in kwargs or (default is REQUIRED and has_property):
                 continue
+            if default is REQUIRED and parameter.is_axis:
+                default = None  # No axis named is all of them.
             if not same(term[name], context.dialect.literal(term, name, default)):
                 return name
     for note in term.op.notes:

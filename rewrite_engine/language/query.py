@@ -17,6 +17,7 @@ from rewrite_engine.language.patterns import (
     OpPattern,
     Star,
     Var,
+    mapped,
     names,
     variables,
     walk,
@@ -153,6 +154,7 @@ def _unroll_chain(chain: Chain, fresh: Iterator[str], rule: Rule) -> list[Varian
 
 def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iterator[str]) -> Query:
     sites: list[Site] = []
+    roots, given = _without_aliases((roots, given), aliases)
 
     def link(pattern: Any) -> Any:
         if isinstance(pattern, tuple):
@@ -203,6 +205,19 @@ def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iter
             site.plain_args = tuple([arg.name for arg in args])
         site.kind = _kind(site, rule)
     return Query(rule, sites, root_names, clauses)
+
+
+def _without_aliases(pattern: Any, aliases: list[Let]) -> Any:
+    """The name of a skipped step is, elsewhere in the pattern too, the name of its operand."""
+    stands_for = {a.pattern.name: a.value.name for a in aliases if isinstance(a.value, Var)}
+
+    def resolved(part: Any) -> Any:
+        for _ in stands_for:
+            if isinstance(part, Var) and part.name in stands_for:
+                part = replace(part, name=stands_for[part.name])
+        return part
+
+    return mapped(pattern, resolved)
 
 
 def _kind(site: Site, rule: Rule) -> Hashable:
