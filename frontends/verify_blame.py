@@ -105,7 +105,8 @@ def _equalities(rewritten: Rewritten) -> Iterator[tuple[int, int]]:
 
 def _builders(rewritten: Rewritten, index: int, agreed: set[int]) -> list[str]:
     """The rules that built a node, and those before it back to values that are right."""
-    nodes, names = rewritten.graph.nodes, []
+    nodes = rewritten.graph.nodes
+    names: list[str] = []
     pending, seen = [index], {*agreed, index}
     for position in pending if index not in agreed else ():
         names += nodes[position].rules

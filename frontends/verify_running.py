@@ -34,8 +34,8 @@ def run(module: nn.Module, signature: fx.GraphModule, values: list[Any]) -> Run:
         outputs = pytree.tree_leaves(module(*args, **kwargs))
         after = tensors_of(module)
     # Most copies are of weights that did not change, and need not be kept.
-    state = {n: before[n] if _is_unchanged(before[n], after[n]) else after[n] for n in before}
-    return Run(outputs, inputs, state)
+    same = {n: old for n, old in before.items() if n in after and _is_unchanged(old, after[n])}
+    return Run(outputs, inputs, after | same)
 
 
 def copied(values: Any) -> Any:

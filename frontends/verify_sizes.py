@@ -31,7 +31,7 @@ class DynamicSizes:
     def _solve(self, size: torch.SymInt, number: int) -> None:
         offset, term = size.node.expr.as_coeff_Add()
         factor, symbol = term.as_coeff_Mul()
-        if symbol.is_Symbol and symbol not in self._example:
+        if symbol.is_Symbol and symbol not in self._example and size.node.shape_env:
             self._example[symbol] = int((number - offset) // factor)
             self.ranges[symbol] = size.node.shape_env.var_to_range[symbol]
 

@@ -46,7 +46,7 @@ def _leaf_difference(old: Any, new: Any, least: float) -> str | None:
         old, new = torch.tensor([old, new], dtype=torch.float64)
     if not isinstance(old, torch.Tensor) or not isinstance(new, torch.Tensor):
         # Two objects of a class that does not say when they are equal cannot be told apart.
-        is_alike = type(old) is type(new) and (type(old).__eq__ is object.__eq__ or old == new)
+        is_alike = type(old) is type(new) and (old.__eq__(new) is NotImplemented or old == new)
         return None if is_alike else f"is {_described(new)}, not {_described(old)}"
     if old.is_nested and new.is_nested:
         return difference(old.unbind(), new.unbind(), least)
