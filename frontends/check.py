@@ -1,13 +1,16 @@
 """Checking rules by running both sides of their instances in torch."""
 
 import contextlib
+import logging
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rewrite_engine.dialect import IllTyped
 from rewrite_engine.frontends import check_running as running
@@ -22,7 +25,7 @@ from rewrite_engine.verdicts import Verdict
 
 # Effort is counted in calls of ops and not in seconds, so that a seed always gives one result.
 _CALLS_PER_INSTANCE = 60
-_CALLS_FOR_A_FIRST = 400
+_CALLS_FOR_A_FIRST = 1000
 """Times the square of the number of ops in the pattern."""
 _CALLS_TO_SHRINK = 1500
 
@@ -40,12 +43,25 @@ class _Form:
     passed: int = 0
 
 
-@contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Random arguments draw warnings from torch, and an op may use the caller's random state."""
-    with fakes.for_real(), torch.no_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
+def _quietly(work: Callable[[], Verdict]) -> Verdict:
+    """Random arguments make torch warn and log, and an op may use the caller's random state."""
+    results: list[Verdict] = []
+
+    def inside_torch(element: float) -> float:
+        results.append(work())
+        return element
+
+    log = logging.getLogger(FakeTensorMode.__module__)
+    with contextlib.ExitStack() as stack:
+        stack.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True
+        stack.enter_context(fakes.for_real())
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng([]))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # `torch.ops` prints a kernel's warnings, unless a tensor's method is there to catch them.
+        torch.zeros(()).apply_(inside_torch)
+    return results[0]
 
 
 class RuleChecker:
@@ -57,16 +73,18 @@ class RuleChecker:
 
     def verdict(self, rules: Sequence[Rule], only: Sequence[str] = ()) -> Verdict:
         """On these rules together. With `only`, on those ops in place of a family."""
+        return _quietly(lambda: self._verdict(rules, only))
+
+    def _verdict(self, rules: Sequence[Rule], only: Sequence[str]) -> Verdict:
         context = Context(self.rules, self.dialect)
         random = Random(f"{self.seed} {rules[0].name} {only}")
         queries = [query for rule in rules for query in compile_rule(rule)]
         forms = [_Form(Search(query, context, random, only)) for query in queries]
-        with _quietly():
-            while active := [form for form in forms if self._wants_more(form, forms)]:
-                for form in active:
-                    if found := self._try(form, is_small=False):
-                        text = self._shrunk(form, found).text
-                        return Verdict("unsound", sum(form.passed for form in forms), text)
+        while active := [form for form in forms if self._wants_more(form, forms)]:
+            form = min(active, key=lambda form: form.search.calls)
+            if found := self._try(form, is_small=False):
+                text = self._shrunk(form, found).text
+                return Verdict("unsound", sum(form.passed for form in forms), text)
         passed = sum(form.passed for form in forms)
         missed = [form.search for form in forms if not form.passed]
         if not passed:
@@ -77,9 +95,10 @@ class RuleChecker:
 
     def _wants_more(self, form: _Form, forms: Sequence[_Form]) -> bool:
         search, is_tested = form.search, any(form.passed for form in forms)
-        allowance = self.instances * _CALLS_PER_INSTANCE
+        allowance = self.instances * _CALLS_PER_INSTANCE / math.sqrt(len(forms))
         if not is_tested:
-            return search.calls < allowance + _CALLS_FOR_A_FIRST * len(search.query.sites) ** 2
+            size = len(search.query.sites)
+            return search.calls < allowance + _CALLS_FOR_A_FIRST * size**2 / len(forms)
         share = self.instances / sum(bool(form.passed) for form in forms)
         return form.passed < share and search.calls < search.calls_to_first + allowance
 
@@ -90,11 +109,12 @@ class RuleChecker:
         query = form.search.query
         if instance.fault:
             return self._counterexample(query, instance, (), f"the rule fails: {instance.fault}")
-        left = running.tensors_in(tuple([instance.values[name].data for name in query.roots]))
+        roots = [instance.values[name] for name in query.roots]
         for answer in instance.answers:
-            if problem := _disagreement(left, answer, instance):
+            if problem := _disagreement(roots, answer, instance):
                 return self._counterexample(query, instance, answer, problem)
         # Two sides that are empty, or NaN throughout, agree whatever the rule says.
+        left = running.tensors_in(tuple([root.data for root in roots]))
         form.passed += not all(tensor.isnan().all() for tensor in left)
         return None
 
@@ -138,15 +158,24 @@ class RuleChecker:
 
 
 def _disagreement(
-    left: Sequence[torch.Tensor], answer: tuple[Value, ...], instance: Instance
+    roots: Sequence[running.Computed], answer: Sequence[Value], instance: Instance
 ) -> str | None:
+    resolve = instance.resolve
     try:
-        right = running.tensors_in(tuple([running.run(v, instance.resolve) for v in answer]))
+        right = [running.run(value, resolve) for value in answer]
     except IllTyped as error:
         return f"on the right, {error}"
-    values = [
-        p for v in (*instance.terms.values(), *answer) for p in running.parts(v, instance.resolve)
-    ]
-    tolerance = running.tolerance(values)
-    differences = (running.difference(a, b, tolerance) for a, b in zip(left, right, strict=True))
-    return next(filter(None, differences), None)
+    values = [part for value in (*roots, *answer) for part in running.parts(value, resolve)]
+    problem = _difference([root.data for root in roots], right, running.tolerance(values))
+    if problem:
+        # An ill-conditioned instance magnifies rounding past any tolerance.
+        with contextlib.suppress(IllTyped):
+            wide = [[running.run_wide(v, resolve) for v in side] for side in (roots, answer)]
+            if not _difference(wide[0], wide[1], running.tolerance([])):
+                return None
+    return problem
+
+
+def _difference(left: Sequence[Any], right: Sequence[Any], tolerance: float) -> str | None:
+    pairs = zip(running.tensors_in(tuple(left)), running.tensors_in(tuple(right)), strict=True)
+    return next(filter(None, (running.difference(a, b, tolerance) for a, b in pairs)), None)

@@ -87,8 +87,14 @@ class CallMaker:
         overloads = _overloads(name)
         if self.hint is not None:
             overloads = [o for o in overloads if schemas.variant_of(o) == self.hint.op.variant]
-        op = self.draws.random.choice(overloads or _overloads(name))
-        wanted = self._wanted(op, pattern)
+        overloads = overloads or _overloads(name)
+        shuffled = self.draws.random.sample(overloads, len(overloads))
+        fitting = (
+            (op, found) for op in shuffled if (found := self._wanted(op, pattern)) is not None
+        )
+        op, wanted = next(fitting, (None, {}))
+        if op is None:
+            raise IllTyped("no overload takes these arguments")
         parameters = schemas.parameters(op)
         for part in wanted.values():
             self.draws.operands += [value.shape for value in self._known_tensors(part)]
@@ -120,8 +126,8 @@ class CallMaker:
         term = spelling.make_term("getitem", "", arguments, whole.type.items[index])
         return Computed(term, whole.data[index])
 
-    def _wanted(self, op: OpOverload, pattern: OpPattern) -> dict[str, Any]:
-        """What the pattern says of each argument, by name."""
+    def _wanted(self, op: OpOverload, pattern: OpPattern) -> dict[str, Any] | None:
+        """What the pattern says of each argument, by name; `None` if the overload cannot fit."""
         parameters = schemas.parameters(op)
         keys = [parameter.name for parameter in parameters]
         given = pattern.args
@@ -135,9 +141,9 @@ class CallMaker:
             else:
                 chosen = self.draws.random.sample(tensors, min(len(given), len(tensors)))
                 keys = sorted(chosen, key=tensors.index)
-        if len(given) > len(keys):
-            raise IllTyped("it has too few arguments")
-        return dict(zip(keys, given, strict=False)) | pattern.kwargs
+        wanted = dict(zip(keys, given, strict=False)) | pattern.kwargs
+        plain_parts = tuple([wanted.get(p.name) for p in parameters if not p.is_tensor])
+        return None if len(given) > len(keys) or any(self._known_tensors(plain_parts)) else wanted
 
     def _key(self, variable: Var) -> str:
         name = variable.name

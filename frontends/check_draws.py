@@ -109,7 +109,9 @@ class Draws:
             is_literal = self.chance(0.7) or abs(number) > _LARGEST_HARVESTED
             return number if is_literal else Leaf(torch.tensor(float(number)), is_constant=True)
         if kind in ("Tensor", "Operand"):
-            return self._tensor(name, variable or Var(name))
+            is_per_channel = "batch_norm" in op and bool(self.operands)
+            shape = self.operands[0][1:2] if is_per_channel else self._shape()
+            return self._tensor(name, shape, variable or Var(name))
         if kind in ("List[int]", "List[SymInt]"):
             return self._integers(op, name)
         if kind.startswith("List["):
@@ -161,8 +163,7 @@ class Draws:
         """The shape that the call's parameters speak of."""
         return self.operands[0] if self.operands else self._fresh_shape(self.style.rank)
 
-    def _tensor(self, name: str, variable: Var) -> Leaf:
-        shape = self._shape()
+    def _tensor(self, name: str, shape: Sizes, variable: Var) -> Leaf:
         if variable.shape is not None:
             if len(shape) != len(variable.shape):
                 shape = self._fresh_shape(len(variable.shape))

@@ -16,6 +16,7 @@ from rewrite_engine.terms import Term, Type, Value
 MAX_ELEMENTS = 1 << 22
 
 _TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
+_FLOATS = ("bfloat16", "float16", "float32")
 # Rules spell their constants, such as 1/√2, no more exactly than float32 does.
 _LEAST_TOLERANCE = 1e-5
 
@@ -54,8 +55,16 @@ def computed(op: OpOverload, arguments: dict[str, Any]) -> Computed:
     """The op's normal term over leaves and computed terms. Raises `IllTyped` if torch refuses."""
     if not is_pure(op, arguments):
         raise IllTyped("it writes or is random")
+    if "running_mean" in arguments and not _has_one_value_a_channel(arguments):
+        raise IllTyped("its statistics do not fit its channels")
     data = _call(op, arguments, lambda value: value.data)  # type: ignore[attr-defined]
     return Computed(spelling.normal_term(op, arguments, type_of(data)), data)
+
+
+def _has_one_value_a_channel(arguments: dict[str, Any]) -> bool:
+    """Batch norm's inner kernels take this on trust, and would read past a shorter vector."""
+    shapes = [value.shape for value in arguments.values() if isinstance(value, Value)]
+    return all(len(shapes[0]) > 1 and shape == shapes[0][1:2] for shape in shapes[1:])
 
 
 def _call(op: OpOverload, arguments: dict[str, Any], data_of: Callable[[Value], Any]) -> Any:
@@ -109,6 +118,21 @@ def run(value: Value, resolve: Resolve) -> Any:
     return data
 
 
+def run_wide(value: Value, resolve: Resolve) -> Any:
+    """The same computation with every float a float64, where rounding explains no difference."""
+    value = resolve(value)
+    if isinstance(value, Leaf):
+        return value.data.double() if value.data.is_floating_point() else value.data
+    assert isinstance(value, Term)
+    if value.name == "getitem":
+        return run_wide(value["self"], resolve)[value["index"]]
+    arguments = {
+        name: "float64" if isinstance(argument, str) and argument in _FLOATS else argument
+        for name, argument in value.arguments.items()
+    }
+    return _call(target_of(value.op), arguments, lambda operand: run_wide(operand, resolve))
+
+
 def parts(value: Value, resolve: Resolve) -> Iterator[Value]:
     value = resolve(value)
     for operand in value.operands if isinstance(value, Term) else ():
@@ -118,7 +142,7 @@ def parts(value: Value, resolve: Resolve) -> Iterator[Value]:
 
 def tolerance(values: Sequence[Value]) -> float:
     """That of the coarsest type among them."""
-    return max(_TOLERANCES.get(value.dtype, _LEAST_TOLERANCE) for value in values)
+    return max([_LEAST_TOLERANCE, *(_TOLERANCES.get(value.dtype, 0) for value in values)])
 
 
 def tensors_in(data: Any) -> list[torch.Tensor]:
@@ -127,14 +151,16 @@ def tensors_in(data: Any) -> list[torch.Tensor]:
 
 def difference(left: torch.Tensor, right: torch.Tensor, tolerance: float) -> str | None:
     """Where two tensors of one type first differ, by more than rounding explains."""
-    if torch.equal(left, right):
+    if left.dtype == right.dtype and torch.equal(left, right):
         return None
     if left.is_floating_point() or left.is_complex():
         wide = torch.complex128 if left.is_complex() else torch.float64
         a, b = left.to(wide), right.to(wide)
         # The inputs are of order 1, so a result that has cancelled still has their rounding.
         scale = max(float(a.abs().nan_to_num(0, 0, 0).max()), 1.0)
-        differs = ~torch.isclose(b, a, rtol=0, atol=tolerance * scale, equal_nan=True)
+        differs = ~torch.isclose(b, a, rtol=0, atol=tolerance * scale)
+        # Reordering a computation at a pole turns an infinity into NaN.
+        differs &= a.isfinite() | b.isfinite() | (a == -b)
     else:
         differs = left != right
     if not differs.any():

@@ -250,9 +250,13 @@ def _stages(
         if not isinstance(clause, Goal)
         for part in _computations(clause.value if isinstance(clause, Let) else clause)
     ]
+    # A function in the output may decline too. The last site leaves that to the whole match.
+    pending += [(Let(Var("_"), part), part) for part in _computations(query.rule.output)]
     known: set[str] = set()
     stages = []
     for site in sites:
+        if site is sites[-1]:
+            pending = [entry for entry in pending if entry[0] in query.clauses]
         known.update(site.exported)
         known.update([alias for alias, name in aliases.items() if name in known])
         stages.append([entry for entry in pending if known.issuperset(names(entry[1]))])
