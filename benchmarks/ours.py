@@ -3,7 +3,6 @@
 Imports are lazy, so that an engine that fails to load is a crashed result like any other.
 """
 
-from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -56,12 +55,6 @@ def details(result: Any) -> dict[str, Any]:
             for left in report.remaining
         ],
     }
-
-
-def load_rules(path: Path) -> tuple[Any, ...]:
-    import rewrite_engine
-
-    return tuple(rewrite_engine.load_rules(path))
 
 
 def optimize_greedily(program: ExportedProgram) -> ExportedProgram:

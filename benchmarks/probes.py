@@ -22,6 +22,7 @@ from benchmarks.measure import disagreement
 Figures = dict[str, Any]
 
 IDLE_RULES = 500
+_FOLDER = tempfile.TemporaryDirectory()
 _REORDERING = {
     "commute_sum": "add(x, y) => add(y, x)",
     "associate_sum": "add(add(x, y), z) => add(x, add(y, z))",
@@ -110,8 +111,7 @@ def _medians(calls: list[Callable[[], Any]], repeats: int) -> list[float]:
     return [statistics.median(times[1:]) for times in samples]
 
 
-def _load(rules: dict[str, str]) -> tuple[Any, ...]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "benchmark.rules")
-        path.write_text(ours.rule_file(rules))
-        return ours.load_rules(path)
+def _load(rules: dict[str, str]) -> tuple[Path]:
+    path = Path(_FOLDER.name, "benchmark.rules")
+    path.write_text(ours.rule_file(rules))
+    return (path,)

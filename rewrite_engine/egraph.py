@@ -3,15 +3,19 @@
 An e-node is `(Node signature operands)`. One operand stands for itself. Several form a binary
 tree of `Pair`s, laid out like a heap: operand i of n is `(At operands n+i)`. So one table, and one
 rule, serves ops of every arity.
+
+No name given to egglog may end in a digit: it makes its own names by appending a count to ours,
+and would take the sixth `join3` for `join36`.
 """
 
 import contextlib
+import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from egglog import bindings
 
@@ -23,7 +27,8 @@ _SCHEMA = """
 (constructor Ref (i64) E)
 (ruleset load) (ruleset apply) (ruleset upkeep) (ruleset ask)
 
-(relation node-row (i64 i64 i64)) (relation pair-row (i64 i64 i64))
+(relation node-row (i64 i64 i64))
+(relation pair-row (i64 i64 i64))
 (rule ((node-row id s a)) ((union (Ref id) (Node s (Ref a)))) :ruleset load)
 (rule ((pair-row id l r)) ((union (Ref id) (Pair (Ref l) (Ref r)))) :ruleset load)
 
@@ -32,19 +37,21 @@ _SCHEMA = """
       ((union (At top (* 2 k)) l) (union (At top (+ 1 (* 2 k))) r)) :ruleset upkeep)
 
 ; A match asks Python about its key once.
-(relation asked (Ints)) (relation question (Ints))
-(rule ((asked key)) ((question key)) :ruleset ask :name "ask")
+(relation question (Ints))
 (rule ((question key)) ((delete (question key))) :ruleset apply)
 
 ; A value with too many conversions of one kind is hidden from the rules, in all its layouts.
-(relation conversion (i64 i64)) (relation converts (i64 i64 E E)) (relation crowded (E))
+(relation conversion (i64 i64))
+(function converts (i64 i64 E E) Unit :no-merge)
+(function crowded (E) Unit :no-merge)
 (function conversions (i64 E) IntSet :merge (set-union old new))
 (rule ((= c (Node s a)) (conversion s kind))
-      ((converts s kind a c) (set (conversions kind a) (set-of s))) :ruleset upkeep)
-(rule ((= all (conversions kind a)) (> (set-length all) {layouts})) ((crowded a))
+      ((set (converts s kind a c) ()) (set (conversions kind a) (set-of s))) :ruleset upkeep)
+(rule ((= all (conversions kind a)) (> (set-length all) {layouts})) ((set (crowded a) ()))
       :ruleset upkeep :name "crowded")
-(rule ((crowded c) (converts s kind a c)) ((crowded a)) :ruleset upkeep)
-(rule ((crowded a) (converts s kind a c)) ((crowded c) (subsume (Node s a))) :ruleset upkeep)
+(rule ((crowded c) (converts s kind a c)) ((set (crowded a) ())) :ruleset upkeep)
+(rule ((crowded a) (converts s kind a c)) ((set (crowded c) ()) (subsume (Node s a)))
+      :ruleset upkeep)
 
 ; A conversion of an e-class into itself tells no rule anything.
 (rule ((converts s kind a a)) ((subsume (Node s a))) :ruleset upkeep)
@@ -56,8 +63,14 @@ _STEP = """
 NO_OPERANDS = -1
 """The `Ref` that stands for the operands of an op that has none."""
 
-_ROWS_WORTH_A_FILE = 3
+_SHARED_MEMORY = "/dev/shm"
+_ROWS_WORTH_A_FILE = 2
 _INTEGER = re.compile(r"-?\d+")
+
+
+def inserting(row: str) -> str:
+    """The action that adds a row to a table made by `declare_table`."""
+    return f"(set {row} ())"
 
 
 class Step(NamedTuple):
@@ -89,13 +102,16 @@ class Contents(NamedTuple):
 class EGraph:
     """Collects commands and rows, and hands them to egglog before the next step."""
 
-    def __init__(self, folder: Path, layouts: int) -> None:
-        self._egglog = bindings.EGraph(fact_directory=folder)
-        self._folder = folder
+    def __init__(self, scratch: BinaryIO, layouts: int) -> None:
+        self._scratch = scratch
+        path = Path(scratch.name)
+        self._scratch_name = path.name
+        self._egglog = bindings.EGraph(fact_directory=path.parent)
         self._commands = [_SCHEMA.replace("{layouts}", str(min(layouts, 2**62)))]
         self._declared: set[str] = set()
-        self._rows: dict[str, list[Sequence[int]]] = defaultdict(list)
+        self._rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         self._stages = 0
+        self._key_widths: set[int] = set()
         self._step = self._egglog.parse_program(_STEP.format(stages=""))
         self._questions = self._egglog.parse_program(f"(print-function question {2**31})")
 
@@ -114,11 +130,25 @@ class EGraph:
         return f"stage{number}"
 
     def table(self, prefix: str, width: int) -> str:
-        """The name of a table of integers."""
-        self.declare(f"(relation {prefix}{width} ({' '.join(['i64'] * width)}))")
-        return f"{prefix}{width}"
+        """The name of a table of integers, which `add_row` can fill."""
+        self.declare(f"(relation {prefix}{width}_ ({' '.join(['i64'] * width)}))")
+        return f"{prefix}{width}_"
 
-    def add_row(self, table: str, row: Sequence[int]) -> None:
+    def declare_table(self, name: str, sorts: list[str]) -> None:
+        """A table that only rules fill. egglog compiles these twice as fast as a `relation`."""
+        self.declare(f"(function {name} ({' '.join(sorts)}) Unit :no-merge)")
+
+    def asking(self, key: list[str]) -> str:
+        """The action that puts a key to Python, unless it has been put before."""
+        self._key_widths.add(len(key))
+        table, row = f"asked{len(key)}_", " ".join(f"i{i}_" for i in range(len(key)))
+        self.declare_table(table, ["i64"] * len(key))
+        self.declare(
+            f'(rule (({table} {row})) ((question (vec-of {row}))) :ruleset ask :name "ask{len(key)}")'
+        )
+        return inserting(f"({table} {' '.join(key)})")
+
+    def add_row(self, table: str, row: tuple[int, ...]) -> None:
         self._rows[table].append(row)
 
     def run_once(self, body: str, actions: str) -> None:
@@ -131,14 +161,18 @@ class EGraph:
         for table, rows in self._rows.items():
             if len(rows) < _ROWS_WORTH_A_FILE:
                 self._commands += [f"({table} {' '.join(map(str, row))})" for row in rows]
-            else:
-                line = "\t".join(["%d"] * len(rows[0])) + "\n"
-                (self._folder / table).write_text("".join([line % tuple(row) for row in rows]))
-                self._commands.append(f'(input {table} "{table}")')
-        program = "\n".join([*self._commands, command]).strip()
-        self._commands.clear()
+                continue
+            line = b"\t".join([b"%d"] * len(rows[0])) + b"\n"
+            self._scratch.seek(0)
+            self._scratch.write(b"".join([line % row for row in rows]))
+            self._scratch.truncate()
+            self._flush(f'(input {table} "{self._scratch_name}")')
         self._rows.clear()
-        if program:
+        self._flush(command)
+
+    def _flush(self, command: str) -> None:
+        if program := "\n".join([*self._commands, command]).strip():
+            self._commands.clear()
             self._egglog.run_program(*self._egglog.parse_program(program))
 
     def step(self) -> Step:
@@ -148,7 +182,7 @@ class EGraph:
         report = outputs[0].report
         matches = report.num_matches_per_rule
         questions = []
-        if matches.get("ask"):
+        if any(matches.get(f"ask{width}") for width in self._key_widths):
             printed: Any = self._egglog.run_program(*self._questions)[0]
             text = printed.termdag.to_string
             questions = [tuple(map(int, _INTEGER.findall(text(row)))) for row, _ in printed.terms]
@@ -179,8 +213,13 @@ class EGraph:
 
 @contextlib.contextmanager
 def open_egraph(layouts: int) -> Iterator[EGraph]:
-    with tempfile.TemporaryDirectory(prefix="rewrite-engine-") as folder:
-        egraph = EGraph(Path(folder), layouts)
+    # egglog reads rows in bulk only from a file. One in memory, where there is such, is quicker.
+    folder = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+    with (
+        tempfile.TemporaryDirectory(prefix="rewrite-engine-", dir=folder) as private,
+        open(Path(private, "rows.tsv"), "wb") as scratch,
+    ):
+        egraph = EGraph(scratch, layouts)
         try:
             yield egraph
         except BaseException as error:

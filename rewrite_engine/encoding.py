@@ -119,10 +119,10 @@ class Encoder:
         if len(outline.integers) <= _LARGEST_OUTLINE:
             return outline
         variables = sorted(outline.variables)
-        constructor = f"Part{len(variables)}"
+        constructor = f"Part{len(variables)}_"
         self.egraph.declare(f"(constructor {constructor} (i64 {'E ' * len(variables)}) E)")
         self._part_count += 1
         part = f"({constructor} {{}} {' '.join(variables)})"
-        atom, action = f"(= part {part.format('k0')})", f"(union part {outline.text})"
+        atom, action = f"(= part {part.format('k0_')})", f"(union part {outline.text})"
         self._when(atom, (self._part_count,), action, outline.integers, "upkeep")
         return Outline(part, (self._part_count,), outline.variables)

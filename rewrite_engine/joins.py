@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from rewrite_engine.egraph import EGraph, Step
+from rewrite_engine.egraph import EGraph, Step, inserting
 from rewrite_engine.language.matching import Link
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.terms import Graph
@@ -44,19 +44,19 @@ class _Atom(NamedTuple):
 
 def value_variable(name: str) -> str:
     """The egglog variable for a rule's variable, whose own name may be any text."""
-    return f"v{name.encode().hex()}"
+    return f"v{name.encode().hex()}_"
 
 
 def operands_variable(holder: str) -> str:
-    return f"a{holder.encode().hex()}"
+    return f"a{holder.encode().hex()}_"
 
 
 def numbered(prefix: str, count: int) -> list[str]:
-    return [f"{prefix}{index}" for index in range(count)]
+    return [f"{prefix}{index}_" for index in range(count)]
 
 
-def _sorts(variables: Iterable[str]) -> str:
-    return " ".join("i64" if name[0] in "ki" else "E" for name in variables)
+def _sorts(variables: Iterable[str]) -> list[str]:
+    return ["i64" if name[0] in "ki" else "E" for name in variables]
 
 
 class Joins:
@@ -94,8 +94,8 @@ class Joins:
         variables = []
         for index, (site, slot) in enumerate(zip(query.sites, slots, strict=True)):
             value, links = value_variable(site.owner), [*map(value_variable, linked[index])]
-            operands = links[0] if slot.wiring.is_unary and links else f"operands{index}"
-            variables.append((f"k{index}", value, operands, *links * (not slot.wiring.is_unary)))
+            operands = links[0] if slot.wiring.is_unary and links else f"operands{index}_"
+            variables.append((f"k{index}_", value, operands, *links * (not slot.wiring.is_unary)))
             if site.is_root or site.owner in site.exported:
                 columns[value] = value
             if slot.wiring.keeps_operands:
@@ -156,12 +156,12 @@ class Joins:
         key = (left.table, right.table, *[tuple(map(names.index, part)) for part in shape])
         stage = max(left.stage, right.stage)
         is_new = key not in self._tables
-        joined = _Atom(self._tables.setdefault(key, f"join{len(self._tables)}"), columns, stage + 1)
+        joined = _Atom(
+            self._tables.setdefault(key, f"join{len(self._tables)}_"), columns, stage + 1
+        )
         if is_new:
-            self.egraph.declare(
-                f"(relation {joined.table} ({_sorts(columns)})) (rule ({left} {right}) ({joined})"
-                f' :ruleset {self.egraph.stage(stage)} :name "{joined.table}")'
-            )
+            self.egraph.declare_table(joined.table, _sorts(columns))
+            self._add_rule(joined.table, [left, right], inserting(str(joined)))
         return joined
 
     def _finish(self, query: Query, atoms: list[_Atom], columns: dict[str, str]) -> None:
@@ -169,13 +169,16 @@ class Joins:
             return
         number, key = len(self.queries), numbered("k", len(query.sites))
         self.queries.append(query)
-        self.hits[number] = str(_Atom(f"hit{number}", (*key, *columns)))
-        hit = _Atom(f"hit{number}", (*key, *columns.values()))
+        self.hits[number] = str(_Atom(f"hit{number}_", (*key, *columns)))
+        hit = _Atom(f"hit{number}_", (*key, *columns.values()))
+        self.egraph.declare_table(hit.table, _sorts(hit.variables))
+        actions = f"{inserting(str(hit))} {self.egraph.asking([str(number), *key])}"
+        self._add_rule(str(number), atoms, actions)
+
+    def _add_rule(self, name: str, atoms: list[_Atom], actions: str) -> None:
         stage = self.egraph.stage(max(atom.stage for atom in atoms))
-        self.egraph.declare(
-            f"(relation {hit.table} ({_sorts(hit.variables)})) (rule ({' '.join(map(str, atoms))})"
-            f' ({hit} (asked (vec-of {number} {" ".join(key)}))) :ruleset {stage} :name "{number}")'
-        )
+        body = " ".join(map(str, atoms))
+        self.egraph.declare(f'(rule ({body}) ({actions}) :ruleset {stage} :name "{name}")')
 
     def withdraw(self, rule: str) -> None:
         """Forgets the rule's matches that are not applied yet, and all that it finds from now."""
@@ -189,20 +192,20 @@ class Joins:
     def _given_nodes(self) -> str:
         if "given" not in self._facts:
             self._facts.add("given")
-            self.egraph.declare("(relation given (i64 E))")
-            self.egraph.run_once("(node-row id s a)", "(given s (Ref a))")
+            self.egraph.declare_table("given", ["i64", "E"])
+            self.egraph.run_once("(node-row id s a)", inserting("(given s (Ref a))"))
         return "given"
 
     def _single_user_values(self) -> str:
         if "single" not in self._facts:
             self._facts.add("single")
-            self.egraph.declare("(relation single (E))")
+            self.egraph.declare_table("single", ["E"])
             table = self.egraph.table("lone", 1)
             outputs = set(self.graph.outputs)
             for index, users in enumerate(self.graph.users()):
                 if len(users) + (index in outputs) == 1:
                     self.egraph.add_row(table, (index,))
-            self.egraph.run_once(f"({table} id)", "(single (Ref id))")
+            self.egraph.run_once(f"({table} id)", inserting("(single (Ref id))"))
         return "single"
 
 
