@@ -95,6 +95,8 @@ class RuleChecker:
 
     def _wants_more(self, form: _Form, forms: Sequence[_Form]) -> bool:
         search, is_tested = form.search, any(form.passed for form in forms)
+        if not search.is_possible:
+            return False
         allowance = self.instances * _CALLS_PER_INSTANCE / math.sqrt(len(forms))
         if not is_tested:
             size = len(search.query.sites)

@@ -51,6 +51,12 @@ def _overloads(name: str) -> list[OpOverload]:
 
 
 @functools.cache
+def may_have_several_results(name: str) -> bool:
+    returns = [op._schema.returns for op in _overloads(name)]
+    return any(len(found) > 1 or "List" in str(found[0].type) for found in returns if found)
+
+
+@functools.cache
 def _kinds(op: OpOverload) -> dict[str, str]:
     name = schemas.name_of(op)
     takes_numbers = op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(name)

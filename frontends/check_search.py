@@ -7,7 +7,7 @@ from typing import Any
 
 from rewrite_engine.answers import RuleFailed, failure, outputs
 from rewrite_engine.dialect import IllTyped
-from rewrite_engine.frontends.check_calls import CallMaker, members
+from rewrite_engine.frontends.check_calls import CallMaker, may_have_several_results, members
 from rewrite_engine.frontends.check_draws import Draws, Harvest, Style
 from rewrite_engine.frontends.check_running import Computed
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
@@ -73,6 +73,10 @@ class Search:
         self._furthest: tuple[tuple[int, int], Any] = ((-1, 0), "")
 
     @property
+    def is_possible(self) -> bool:
+        return all(self._ops)
+
+    @property
     def progress(self) -> float:
         """The share of the pattern that the furthest attempt built."""
         return self._furthest[0][0] / len(self._sites)
@@ -81,6 +85,8 @@ class Search:
     def obstacle(self) -> str:
         """What stopped the attempt that came nearest to an instance."""
         (depth, _), reason = self._furthest
+        if not self.is_possible:
+            return "`getitem` needs an op with several results"
         if not isinstance(reason, str):
             return f"`{show(reason)}` never held"
         if depth == len(self._sites):
@@ -115,9 +121,11 @@ class Search:
             name = DESCRIBED if step.op is None else dialect.op_name(step.op) or str(step.op)
             spellings = [dialect.respelled(name) or name]
         rules = self.context.rules
-        if only and any(members(name, rules) != [name] for name in spellings):
-            return list(only)
-        return [op for name in spellings for op in members(name, rules)]
+        ops = [op for name in spellings for op in members(name, rules)]
+        ops = list(only) if only and ops != list(spellings) else ops
+        if any(site.owner in s.nested and s.pattern.op == ("getitem",) for s in self._sites):
+            return list(filter(may_have_several_results, ops))
+        return ops
 
     def _extend(self, state: Instance, style: Style, hints: Mapping[str, Computed]) -> Any:
         depth = len(state.terms)

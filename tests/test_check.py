@@ -54,7 +54,7 @@ def test_every_built_in_rule_is_instantiated_and_sound(name):
         ),
         pytest.param(
             "sub(x, y, ...) => add(x, neg(y))  if dtype(y) == dtype(x) and is_float(x)",
-            "sub(x, y, alpha=a) => add(x, neg(y), alpha=a)  if dtype(y) == dtype(x) and is_float(x)",
+            "sub(x, y, a) => add(x, neg(y), alpha=a)  if dtype(y) == dtype(x) and is_float(x)",
             id="a dropped alpha",
         ),
         pytest.param(
