@@ -1,6 +1,7 @@
 """The functions that fusion.rules calls."""
 
 import math
+from typing import Any
 
 from rewrite_engine.language.patterns import OpPattern
 from rewrite_engine.language.registry import register
@@ -13,14 +14,19 @@ _COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 
 
 @register
-def scales_by(term: Term, factor: float) -> bool:
-    """Whether a `mul` or `div` by a number scales by `factor`, as nearly as float32 can say it."""
-    first, second = list(term.arguments.values())[:2]
-    if term.name == "div":
-        divisor = number(second)
-        return bool(divisor and math.isclose(1 / divisor, factor, rel_tol=1e-6))
-    found = number(second) or number(first)
-    return bool(found and math.isclose(found, factor, rel_tol=1e-6))
+def factor(step: Any, operand: Any) -> float | None:
+    """What a `mul` or `div` by a number scales by: 1 if it was an optional step, and skipped."""
+    if operand is None:
+        return 1.0
+    if not (amount := number(operand)):
+        return None
+    return 1 / amount if step.name == "div" else amount
+
+
+@register
+def is_near(a: float, b: float) -> bool:
+    """Equal, as nearly as float32 can say it."""
+    return math.isclose(a, b, rel_tol=1e-6)
 
 
 @register

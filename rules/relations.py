@@ -28,6 +28,10 @@ def _is_known(argument: Any) -> bool:
     return not any(map(isvar, argument if isinstance(argument, tuple) else (argument,)))
 
 
+def _are_permutations(*known: Any) -> bool:
+    return all(p is None or (isinstance(p, tuple) and set(p) == set(range(len(p)))) for p in known)
+
+
 def _all_like(*known: Permutation | None) -> Iterable[Permutation]:
     rank = next((len(p) for p in known if p is not None), None)
     return () if rank is None else itertools.permutations(range(rank))
@@ -38,6 +42,8 @@ def composed(p: Any, q: Any, r: Any) -> Goal:
     """Permuting by `p` and then by `q` is permuting by `r`. One known gives every pair."""
 
     def rows(p: Any, q: Any, r: Any) -> Iterator[tuple[Any, ...]]:
+        if not _are_permutations(p, q, r):
+            return
         if len({len(known) for known in (p, q, r) if known is not None}) != 1:
             return
         if p is None and q is not None and r is not None:
@@ -57,6 +63,8 @@ def inverses(p: Any, q: Any) -> Goal:
     """Each of `p` and `q` undoes the other."""
 
     def rows(p: Any, q: Any) -> list[tuple[Any, ...]]:
+        if not _are_permutations(p, q):
+            return []
         return [(p, inverse(p))] if p is not None else [] if q is None else [(inverse(q), q)]
 
     return _relation((p, q), rows)
@@ -67,6 +75,6 @@ def moves_axis(p: Any, before: Any, after: Any) -> Goal:
     """Axis `before` of `x` is axis `after` of `permute(x, p)`. `p` must be known."""
 
     def rows(p: Any, *_: Any) -> list[tuple[Any, ...]]:
-        return [(p, old, new) for new, old in enumerate(p or ())]
+        return [(p, old, new) for new, old in enumerate(p or ())] if _are_permutations(p) else []
 
     return _relation((p, before, after), rows)

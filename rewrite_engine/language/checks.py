@@ -17,7 +17,7 @@ from rewrite_engine.language.patterns import (
     Star,
     Var,
     names,
-    parts,
+    reuses_op,
     show,
     walk,
 )
@@ -56,13 +56,31 @@ class Checker:
 
     def rule(self, rule: Rule) -> Rule:
         """The rule with its ops' names resolved."""
-        reused = {p.op.name for p in walk(rule.output) if _reuses_op(p)} | _passed_on(rule.output)
+        for output in rule.output if isinstance(rule.output, tuple) else (rule.output,):
+            if not isinstance(output, OpPattern | Var | Call):
+                raise rule.error(f"its output must be a tensor, not `{show(output)}`")
+        return self._checked(rule)
+
+    def cost(self, rule: Rule) -> Rule:
+        ops = [part for part in walk((rule.roots, rule.given)) if isinstance(part, OpPattern)]
+        if len(ops) != 1 or ops[0] is not rule.roots[0] or ops[0].repeat:
+            raise RuleError("a cost is declared for one op, over variables", rule.location)
+        _refuse_op(rule.output)
+        is_number = isinstance(rule.output, int | float) and rule.output >= 0
+        if not is_number and not isinstance(rule.output, Var | Call):
+            message = f"a cost is a number, 0 or more, not `{show(rule.output)}`"
+            raise RuleError(message, rule.location)
+        return self._checked(rule)
+
+    def _checked(self, rule: Rule) -> Rule:
         checked = copy.copy(rule)
         try:
+            reused = _reused_ops(rule)
             checked.roots = self._pattern(rule.roots, reused)
-            # What a `given` pattern leaves unmentioned is not rewritten, so it cannot be lost.
-            checked.given = self._pattern(rule.given, set(names(rule.given)))
+            checked.given = self._pattern(rule.given, reused)
             self.expression((rule.output, *rule.clauses))
+            for clause in rule.clauses:
+                _refuse_op(clause)
         except RuleError as error:
             raise rule.error(error.message, error.location) from None
         return checked
@@ -71,13 +89,23 @@ class Checker:
         if isinstance(pattern, tuple):
             return tuple([self._pattern(item, reused) for item in pattern])
         if isinstance(pattern, Chain):
+            for step in pattern.steps:
+                if step.op is not None and not self.is_family(step.op):
+                    self.op_name(step.op, None, is_built=True)
             return Chain(self._pattern(pattern.base, reused), pattern.steps, pattern.name)
         if isinstance(pattern, Call):
             raise RuleError(f"a pattern cannot compute `{show(pattern)}`; use a condition")
         if isinstance(pattern, Star) and not isinstance(pattern.item, Var):
             raise RuleError("`*` in a pattern takes a variable")
+        if hasattr(pattern, "__array__") and getattr(pattern, "ndim", 0):
+            raise RuleError("a pattern cannot hold a tensor; bind a variable and constrain it")
         if not isinstance(pattern, OpPattern):
             return pattern
+        if reuses_op(pattern):
+            message = f"the variable `{pattern.op.name}` cannot be the op of a pattern"
+            raise RuleError(f"{message}; name ops or a family, and bind the match")
+        if pattern.op == ():
+            raise RuleError("a pattern names no op")
         spellings = pattern.op if isinstance(pattern.op, tuple) else (pattern.op,)
         checked = pattern.changed(
             op=tuple([self.op_name(op, pattern.location) for op in spellings]),
@@ -90,23 +118,38 @@ class Checker:
         for name in checked.op:
             if not self.is_family(name):
                 self._call(name, checked, is_built=False)
+        if Star in map(type, pattern.kwargs.values()):
+            raise RuleError("`*` belongs in a list", pattern.location)
         return checked
 
     def expression(self, expressions: tuple[Any, ...]) -> None:
         """Checks outputs and conditions."""
         for expression in expressions:
             for part in walk(expression):
-                if isinstance(part, OpPattern) and not _reuses_op(part):
+                if isinstance(part, OpPattern) and not reuses_op(part):
                     self._call(self.op_name(part.op, part.location, is_built=True), part, True)
                 elif isinstance(part, Goal) and part is not expression:
-                    raise RuleError(f"the relation `{part.spelling}` needs a `where` of its own")
+                    message = f"the relation `{part.spelling}` needs a `where` of its own"
+                    raise RuleError(message, part.location)
                 elif isinstance(part, Call):
-                    _check_call(part)
+                    self._function(part)
             if isinstance(expression, Let):
                 for part in walk(expression.pattern):
                     if isinstance(part, OpPattern):
                         raise RuleError("`where` binds variables and lists; use `given` for an op")
                 self._pattern(expression.pattern, set())
+
+    def _function(self, call: Call) -> None:
+        home = str(getattr(call.function, "__module__", ""))
+        if "{" in call.spelling:
+            for operand in call.args:
+                _refuse_op(operand)
+        elif call.location and not home.startswith("rewrite_engine."):
+            # Functions come before ops, so this one would change what other files mean.
+            if self.dialect.op_name(call.spelling):
+                message = f"`{call.spelling}` is an op, and also a function that {home} registers"
+                raise RuleError(f"{message}; give the function another name", call.location)
+        _check_call(call)
 
     def _call(self, name: str, call: OpPattern, is_built: bool) -> None:
         faults = [_fault(name, o, call, is_built) for o in self.dialect.overloads(name)]
@@ -119,7 +162,15 @@ class Checker:
             if role not in ROLES:
                 raise RuleError(f"unknown role `{role}`{did_you_mean(role, ROLES)}", location)
         self.expression(description.clauses)
-        if self.is_family(name) or not description.roles:
+        for clause in description.clauses:
+            _refuse_op(clause)
+        roles = set(description.roles.values())
+        has_mover = any(role == "shape" or ROLES[role] for role in roles - {"fixed"})
+        if roles and not has_mover and set(description.results) != {"fixed"}:
+            # The result would change its layout while no operand does.
+            message = f"no tensor of `{name}` can move; to leave it as it is, write `fixed {name}`"
+            raise RuleError(message, location)
+        if self.is_family(name) or not (description.roles or description.clauses):
             return
         overloads = self.dialect.overloads(name)
         known = {p.name for overload in overloads for p in overload}
@@ -137,7 +188,7 @@ class Checker:
         unsaid = min(
             ([p.name for p in o if _needs_role(p, description)] for o in overloads), key=len
         )
-        if unsaid:
+        if unsaid and description.roles:
             message = f"give `{unsaid[0]}` of `{name}` a role; `fixed` leaves it as it is"
             raise RuleError(message, location)
 
@@ -148,15 +199,34 @@ def _needs_role(parameter: Parameter, description: Description) -> bool:
     return parameter.is_axis or (parameter.is_tensor and ANY_TENSOR not in description.roles)
 
 
-def _reuses_op(part: Any) -> bool:
-    return isinstance(part, OpPattern) and isinstance(part.op, Var)
+def _reused_ops(rule: Rule) -> set[str]:
+    """The matched ops that the rule builds again, and so with the arguments that they had."""
+    matched = {p.name: p for p in walk((rule.roots, rule.given)) if isinstance(p, OpPattern)}
+    uses = [part for part in walk((rule.output, *rule.clauses)) if reuses_op(part)]
+    for use in uses:
+        if use.op.name in matched and matched[use.op.name].repeat:
+            message = f"`{use.op.name}` may be skipped, and then there is no op to build again"
+            raise RuleError(message, use.location)
+    return {use.op.name for use in uses}
 
 
-def _passed_on(output: Any) -> set[str]:
-    """The variables that an output holds as they are, not only as a function's arguments."""
-    if isinstance(output, Var):
-        return {output.name}
-    return set() if isinstance(output, Call) else set().union(*map(_passed_on, parts(output)))
+def _refuse_op(part: Any) -> None:
+    """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
+    if isinstance(part, OpPattern):
+        name = part.op.name if reuses_op(part) else str(part.op)
+        message = f"`{name}` is an op, whose value is not known before the model runs"
+        raise RuleError(message + did_you_mean(name, FUNCTIONS), part.location)
+
+
+def _is_property(name: str) -> bool:
+    """Whether a registered function can be asked about an op alone."""
+    if name not in FUNCTIONS or FUNCTIONS[name].is_relation:
+        return False
+    try:
+        _check_call(Call(FUNCTIONS[name].function, None))
+    except RuleError:
+        return False
+    return True
 
 
 def _check_call(call: Call) -> None:
@@ -166,7 +236,7 @@ def _check_call(call: Call) -> None:
     try:
         inspect.signature(call.function).bind(*context, *call.args, **call.kwargs)
     except TypeError as error:
-        raise RuleError(f"cannot call `{show(call)}`: {error}") from None
+        raise RuleError(f"cannot call `{show(call)}`: {error}", call.location) from None
     except ValueError:
         pass  # Some of Python's own functions do not tell their signatures.
 
@@ -178,7 +248,7 @@ def _fault(
     known = [parameter.name for parameter in parameters]
     extra = [key for key in call.kwargs if key not in known]
     for key in extra:
-        if is_built or (key not in FUNCTIONS and key != SINGLE_USER):
+        if is_built or not (key == SINGLE_USER or _is_property(key)):
             advice = did_you_mean(key, known)
             return 1 if advice else 2, f"`{name}` has no argument `{key}`{advice}"
     if Star in map(type, call.args):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from rewrite_engine.errors import RuleError
-from rewrite_engine.language.patterns import Call, Each, Goal, OpPattern, Star, Var
+from rewrite_engine.language.patterns import WILDCARD, Call, Each, Goal, OpPattern, Star, Var
 from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.source import Source, Tree
 
@@ -52,8 +52,8 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "%": _remainder,
 }
 _SPECIAL: dict[str, tuple[str, Callable[..., Any]]] = {
-    "either": ("({} or {})", lambda a, b: bool(a or b)),
-    "both": ("({} and {})", lambda a, b: bool(a and b)),
+    "either": ("{} or {}", lambda a, b: bool(a or b)),
+    "both": ("{} and {}", lambda a, b: bool(a and b)),
     "negated": ("not {}", operator.not_),
     "member": ("{} in {}", lambda item, items: item in items),
     "index": ("{}[{}]", _item),
@@ -100,8 +100,10 @@ class ExpressionReader:
                 return self._call(tree)
             case "named":
                 pattern = self.read(children[0])
-                if not isinstance(pattern, OpPattern):
+                if not isinstance(pattern, OpPattern) or pattern.name or self.matched is not None:
                     raise self.error("`as` names an op of a pattern", tree)
+                if children[1] in (WILDCARD, *_CONSTANTS):
+                    raise self.error(f"`{children[1]}` cannot be a name", children[1])
                 return pattern.named(str(children[1]))
             case "negative":
                 value = self.read(children[1])
@@ -132,13 +134,14 @@ class ExpressionReader:
         repeat = opening[:-1]
         if self.matched is not None:
             if repeat or len(heads) > 1 or Ellipsis in args:
-                raise self.error("`?`, `*`, `|` and `...` belong in a pattern", tree)
+                advice = "; to multiply, put a space after `*`" if repeat == "*" else ""
+                raise self.error(f"`?`, `*`, `|` and `...` belong in a pattern{advice}", tree)
             if op in self.matched:
                 op = Var(op)
             elif op in FUNCTIONS:
                 function, is_relation = FUNCTIONS[op]
                 call = (Goal if is_relation else Call)(function, *args, **kwargs)
-                call.spelling = op
+                call.spelling, call.location = op, self.source.locate(tree)
                 return call
         location = self.source.locate(tree)
         return OpPattern(op, *args, **kwargs).changed(repeat=repeat, location=location)

@@ -8,6 +8,7 @@ from typing import Any
 from rewrite_engine.dialect import Dialect
 from rewrite_engine.errors import Location, RuleError
 from rewrite_engine.language.checks import Checker
+from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.expressions import ExpressionReader
 from rewrite_engine.language.patterns import Goal, Let, OpPattern, walk
 from rewrite_engine.language.rule import Description, Rule, RuleSet, did_you_mean
@@ -39,11 +40,13 @@ class Loader:
     def add_file(self, path: Path, included_at: Location | None = None) -> None:
         try:
             real = path.resolve()
+            if included_at and real.exists() and not real.is_file():
+                raise OSError("it is not a plain file")
             with real.open("rb") as file:
                 data = file.read(MAX_BYTES + 1)
-        except (OSError, RuntimeError) as error:
+        except (OSError, RuntimeError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
-            advice = did_you_mean(path.name, self.sets)
+            advice = did_you_mean(path.name, {*self.sets, *_neighbours(path)} - {path.name})
             raise RuleError(
                 f"cannot read rule file {path}: {reason}{advice}", included_at
             ) from None
@@ -72,22 +75,20 @@ class Loader:
                 name = children[0][1:-1]
                 self.add_file(self.sets.get(name) or self.open_files[-1].parent / name, location)
             case "conversion":
-                self.rules.conversions.update(self._op_names(children[0].children, source))
+                self.rules.conversions.update(self._single_ops(children[0].children, source))
             case "commutative":
-                self.rules.commutative.update(self._op_names(children[0].children, source))
+                self.rules.commutative.update(self._single_ops(children[0].children, source))
             case "family":
                 self._add_family(str(children[0]), self._op_names(children[1:], source), location)
             case "fixed":
-                for name in self._op_names(children[0].children, source):
-                    self.rules.descriptions[name] = (Description({}, location=location),)
+                fixed = Description({}, (), _conditions(children[1], source), location)
+                self._describe(children[0].children, fixed, source)
             case "description":
                 self._add_description(children, source, location)
             case "cost" | "forbid":
                 patterns, *price, clauses = children
                 cost = _rule("cost", [patterns], price, clauses, source, location=location)
-                if not _is_one_op(cost):
-                    raise RuleError("a cost is declared for one op, over variables", location)
-                self.rules.costs.append(self.checker.rule(cost))
+                self.rules.costs.append(self.checker.cost(cost))
             case "rule":
                 kind, name, left, arrow, right, clauses = children
                 options = {"two_way": arrow == "<=>", "replace": kind == "replace"}
@@ -99,37 +100,52 @@ class Loader:
     def _op_names(self, tokens: list[Any], source: Source) -> tuple[str, ...]:
         return tuple([self.checker.op_name(str(token), source.locate(token)) for token in tokens])
 
+    def _single_ops(self, tokens: list[Any], source: Source) -> tuple[str, ...]:
+        for token in filter(self.checker.is_family, tokens):
+            raise RuleError(f"`{token}` is a family; name its ops", source.locate(token))
+        return self._op_names(tokens, source)
+
     def _add_family(self, name: str, members: tuple[str, ...], location: Location) -> None:
         """Declaring a family again adds to it."""
         if not self.checker.is_family(name) and self.checker.dialect.op_name(name):
             raise RuleError(f"`{name}` is an op; a family needs a name of its own", location)
-        pending = list(members)
-        while pending:
-            if (member := pending.pop()) in (name, "described"):
+        if name == DESCRIBED:
+            raise RuleError(f"an op joins `{name}` by having an `op` line", location)
+        held = list(members)
+        for member in held:
+            if member in (name, DESCRIBED):
                 raise RuleError(f"family `{name}` cannot hold `{member}`", location)
-            pending += self.rules.families.get(member, ())
-        self.rules.families[name] = self.rules.families.get(name, ()) + members
+            held += [inner for inner in self.rules.families.get(member, ()) if inner not in held]
+        self.rules.families[name] = (*dict.fromkeys(self.rules.families.get(name, ()) + members),)
 
     def _add_description(self, children: list[Any], source: Source, location: Location) -> None:
         head, roles, results, clauses = children
-        conditions = tuple(_clauses(clauses, ExpressionReader(source, ())))
-        if not roles or any(clause.data != "condition" for clause in clauses.children):
-            raise RuleError("an `op` needs at least one role, and takes only `if`", location)
+        if not roles:
+            raise RuleError("an `op` needs at least one role", location)
+        arguments = [role.children[0] for role in roles.children]
+        for index, argument in enumerate(arguments):
+            if argument in arguments[:index]:
+                raise RuleError(f"`{argument}` is given two roles", source.locate(argument))
         description = Description(
             {str(role.children[0]): str(role.children[1]) for role in roles.children},
             tuple(map(str, results.children)) if results else (),
-            conditions,
+            _conditions(clauses, source),
             location,
         )
-        for name in self._op_names(head.children, source):
+        self._describe(head.children, description, source)
+
+    def _describe(self, tokens: list[Any], description: Description, source: Source) -> None:
+        for name in self._op_names(tokens, source):
             self.checker.description(name, description)
             # The latest comes first, so that a user's declaration overrides a built-in one.
             self.rules.descriptions[name] = (description, *self.rules.descriptions.get(name, ()))
 
 
-def _is_one_op(rule: Rule) -> bool:
-    ops = [part for part in walk((rule.roots, rule.given)) if isinstance(part, OpPattern)]
-    return len(ops) == 1 and ops[0] is rule.roots[0] and not ops[0].repeat
+def _neighbours(path: Path) -> list[str]:
+    try:
+        return [file.name for file in path.parent.glob("*.rules")]
+    except (OSError, ValueError):
+        return []
 
 
 def _rule(
@@ -143,6 +159,13 @@ def _rule(
     outputs = tuple(map(reader.read, right)) or (math.inf,)
     output = outputs[0] if len(outputs) == 1 else outputs
     return Rule(name, roots, output, when=tuple(_clauses(clauses, reader)), given=given, **options)
+
+
+def _conditions(clauses: Any, source: Source) -> tuple[Any, ...]:
+    for clause in clauses.children:
+        if clause.data != "condition":
+            raise RuleError("`op` and `fixed` take only `if`", source.locate(clause))
+    return tuple(_clauses(clauses, ExpressionReader(source, ())))
 
 
 def _clauses(clauses: Any, reader: ExpressionReader) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -15,6 +16,15 @@ from rewrite_engine.language.steps import OpStep
 from rewrite_engine.terms import Value
 
 WILDCARD = "_"
+
+_PRECEDENCE = [
+    {"or"},
+    {"and"},
+    {"not"},
+    {"==", "!=", "<", "<=", ">", ">=", "in"},
+    {"+", "-"},
+    {"*", "/", "//", "%"},
+]
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,14 @@ class Var:
     value: object = field(default=None, compare=False)
     where: Callable[[Any], object] | None = field(default=None, compare=False)
     location: Location | None = field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise RuleError(f"a variable's name must be a string, not {self.name!r}")
+        if self.shape is not None and not isinstance(self.shape, list | tuple):
+            raise RuleError(f"the shape of `{self.name}` must be a list, not {self.shape!r}")
+        if self.where is not None and not callable(self.where):
+            raise RuleError(f"`where` of `{self.name}` must be a function, not {self.where!r}")
 
     def __iter__(self) -> Iterator[Star]:
         """Lets `*xs` stand for any number of items, as it does in a rule file."""
@@ -94,6 +112,8 @@ class OpPattern:
     @staticmethod
     def chain(base: Any, steps: Sequence[OpStep], entries: Var | str | None = None) -> Chain:
         """Matches `steps`, outermost first, and then `base`, as `walk_back` would."""
+        if not isinstance(steps, Sequence) or not all(isinstance(s, OpStep) for s in steps):
+            raise RuleError(f"a chain takes a list of `OpStep`s, not {steps!r}")
         name = None if entries is None else variable_name(entries)
         return Chain(normalised(base), tuple(steps), name)
 
@@ -121,6 +141,9 @@ class Call:
         self.args: tuple[Any, ...] = normalised(args)
         self.kwargs = {name: normalised(value) for name, value in kwargs.items()}
         self.spelling: str = getattr(function, "__name__", "callable")
+        self.location: Location | None = None
+        if not callable(function):
+            raise RuleError(f"`{type(self).__name__}` takes a function first, not {function!r}")
 
     def __repr__(self) -> str:
         return show(self)
@@ -153,7 +176,7 @@ def variable_name(variable: Any) -> str:
 
 def normalised(value: Any) -> Any:
     """Lists as tuples, and `unification`'s variables as ours."""
-    if type(value) in (list, tuple):
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return tuple([normalised(item) for item in value])
     return Var(str(value.token)) if type(value).__name__ == "Var" and isvar(value) else value
 
@@ -162,7 +185,7 @@ def call_with_bindings(function: Callable[..., Any], bound: Sequence[str]) -> Ca
     """Passes a callable the variables that its parameters name; `**kwargs` gets them all."""
     try:
         parameters = list(inspect.signature(function).parameters.values())
-    except ValueError as error:
+    except (TypeError, ValueError) as error:
         raise RuleError(f"cannot read the parameters of {function!r}") from error
     names = [
         p.name
@@ -172,7 +195,16 @@ def call_with_bindings(function: Callable[..., Any], bound: Sequence[str]) -> Ca
     ]
     if any(p.kind is p.VAR_KEYWORD for p in parameters):
         names += bound
-    return Call(function, **{name: Var(name) for name in names})
+
+    @functools.wraps(function)
+    def called(**bindings: Any) -> Any:
+        result = function(**bindings)
+        for part in walk(normalised(result)):
+            if isinstance(part, Var) and part.name not in bindings:
+                raise RuleError(f"the callable uses `{part.name}`, which is not its parameter")
+        return bindings[result.name] if isinstance(result, Var) else result
+
+    return Call(called, **{name: Var(name) for name in names})
 
 
 def parts(expression: Any) -> tuple[Any, ...]:
@@ -199,6 +231,22 @@ def walk(expression: Any) -> Iterator[Any]:
     yield expression
     for part in parts(expression):
         yield from walk(part)
+
+
+def mapped(pattern: Any, change: Callable[[Any], Any]) -> Any:
+    """The pattern with `change` applied to each of its parts, the innermost first."""
+    if type(pattern) is tuple:
+        pattern = tuple([mapped(item, change) for item in pattern])
+    elif isinstance(pattern, Star):
+        pattern = Star(mapped(pattern.item, change))
+    elif isinstance(pattern, OpPattern):
+        kwargs = {name: mapped(value, change) for name, value in pattern.kwargs.items()}
+        pattern = pattern.changed(args=mapped(pattern.args, change), kwargs=kwargs)
+    return change(pattern)
+
+
+def reuses_op(part: Any) -> bool:
+    return isinstance(part, OpPattern) and isinstance(part.op, Var)
 
 
 def variables(expression: Any) -> list[Var]:
@@ -232,9 +280,12 @@ def show(expression: Any) -> str:
         case Each(body, variable, items):
             return f"[{show(body)} for {variable} in {show(items)}]"
         case Call(spelling=spelling) if "{" in spelling:
-            return spelling.format(*map(show, expression.args))
+            return spelling.format(*[_operand(arg, spelling) for arg in expression.args])
         case Call(spelling=spelling):
             return f"{spelling}({', '.join(_shown_arguments(expression))})"
+        case Chain(base, steps):
+            ops = [f"{s.op or '_'}{'*' if s.repeat else '?' * s.optional}(" for s in steps]
+            return f"{''.join(ops)}{show(base)}{')' * len(steps)}"
         case OpPattern(op=op):
             ops = [o.name if isinstance(o, Var) else str(o) for o in _as_tuple(op)]
             head = ops[0] if len(ops) == 1 else f"({' | '.join(ops)})"
@@ -242,6 +293,19 @@ def show(expression: Any) -> str:
             name = f" as {expression.name}" if expression.name else ""
             return f"{head}{expression.repeat}({', '.join(arguments)}){name}"
     return repr(expression)
+
+
+def _operand(operand: Any, outer: str) -> str:
+    """In brackets, unless it is sure to bind more tightly than the operator around it."""
+    inner = operand.spelling if isinstance(operand, Call) else ""
+    is_loose = "{} " in inner or inner.startswith("not ")
+    is_tighter = _binding(inner) > _binding(outer)
+    return f"({show(operand)})" if is_loose and not is_tighter else show(operand)
+
+
+def _binding(spelling: str) -> int:
+    signs = spelling.replace("{}", " ").split()
+    return next((i for i, level in enumerate(_PRECEDENCE) if set(signs) & level), len(_PRECEDENCE))
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

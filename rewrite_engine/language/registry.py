@@ -29,7 +29,11 @@ def register(
     """Lets rule files call a pure function, or a relation (one that returns a kanren goal)."""
 
     def add(function: F) -> F:
-        key = name or function.__name__
+        if not callable(function):
+            raise RuleError(f"`register` takes a function; write `register(name={function!r})`")
+        key = name or getattr(function, "__name__", "")
+        if not isinstance(key, str) or not key.isidentifier():
+            raise RuleError(f"a rule file cannot call {key!r}; pass `register` a `name`")
         taken = FUNCTIONS.get(key)
         # Running a notebook cell again defines the same function anew.
         if taken and taken.function.__module__ != function.__module__:

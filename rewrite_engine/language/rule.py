@@ -17,8 +17,10 @@ from rewrite_engine.language.patterns import (
     OpPattern,
     Var,
     call_with_bindings,
+    mapped,
     names,
     normalised,
+    reuses_op,
     show,
     variables,
     walk,
@@ -46,6 +48,8 @@ class Rule:
         replace: bool = False,
         location: Location | None = None,
     ) -> None:
+        if not isinstance(name, str) or not name:
+            raise RuleError(f"a rule's first argument is its name, not {name!r}")
         self.name = name
         self.location = location
         self.replace = replace
@@ -66,14 +70,23 @@ class Rule:
             raise self.error("a replacement cannot be two-way")
         if any(isinstance(part, Call) for part in walk(outputs)):
             raise self.error("both sides of a two-way rule must be patterns; use a relation")
-        return Rule(
-            self.name,
-            outputs,
-            self.roots if len(self.roots) > 1 else self.roots[0],
-            when=self.clauses,
-            given=self.given,
-            location=self.location,
-        )
+        for part in walk(self.roots):
+            if isinstance(part, Chain) or (
+                isinstance(part, OpPattern) and (part.repeat or part.is_open)
+            ):
+                raise self.error("a two-way rule cannot have optional or repeated steps, or `...`")
+        pattern, output = _swapped(self.roots, outputs)
+        try:
+            return Rule(
+                self.name,
+                pattern,
+                output,
+                when=self.clauses,
+                given=self.given,
+                location=self.location,
+            )
+        except RuleError as error:
+            raise RuleError(f"{error.message} (read from right to left)", error.location) from None
 
     def error(self, message: str, location: Location | None = None) -> RuleError:
         return RuleError(f"rule {self.name}: {message}", location or self.location)
@@ -95,6 +108,8 @@ class Rule:
     def _clause(self, clause: Any, bound: list[str]) -> Any:
         if callable(clause):
             clause = call_with_bindings(clause, bound)
+        if not isinstance(clause, Call | Let | Var | OpPattern | bool):
+            raise self.error(f"`{show(clause)}` is no condition")
         if isinstance(clause, Let):
             self._require(clause.value, bound)
         elif not isinstance(clause, Goal):
@@ -110,8 +125,9 @@ class Rule:
                 raise self.error(f"a goal as the output needs one unknown, and has {len(unknown)}")
             self.clauses += (output,)
             return Var(unknown[0])
-        if isinstance(output, tuple) and len(output) != len(self.roots):
-            raise self.error(f"{len(self.roots)} patterns, but {len(output)} outputs")
+        count = len(output) if isinstance(output, tuple) else 1
+        if count != len(self.roots) and not isinstance(output, Call):
+            raise self.error(f"it needs {len(self.roots)} outputs, one a pattern, and has {count}")
         self._require(output, bound)
         return output[0] if isinstance(output, tuple) and len(output) == 1 else output
 
@@ -121,6 +137,8 @@ class Rule:
                 message = f"variable `{variable.name}` is not bound by the pattern"
                 raise self.error(message + did_you_mean(variable.name, bound), variable.location)
         for part in walk(expression):
+            if isinstance(part, Chain):
+                raise self.error("a chain belongs in a pattern")
             if isinstance(part, Var) and part.name == WILDCARD:
                 raise self.error("`_` has no value outside a pattern", part.location)
 
@@ -132,6 +150,25 @@ class Rule:
         for clause in self.clauses:
             text += f"  {'where' if isinstance(clause, Let | Goal) else 'if'} {show(clause)}"
         return f"{'replace' if self.replace else 'rule'} {self.name}: {text}"
+
+
+def _swapped(roots: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The outputs as patterns and the roots as outputs. Constraints and reused ops cross over."""
+    constrained = {v.name: v for v in variables(roots) if v.is_constrained}
+    ops = {part.name: part.op for part in walk(roots) if isinstance(part, OpPattern)}
+    reused = {part.op.name for part in walk(outputs) if reuses_op(part)} & set(ops)
+
+    def as_pattern(part: Any) -> Any:
+        if reuses_op(part) and part.op.name in reused:
+            return part.changed(op=ops[part.op.name], name=part.op.name)
+        return constrained.get(part.name, part) if isinstance(part, Var) else part
+
+    def as_output(part: Any) -> Any:
+        if isinstance(part, OpPattern) and part.name in reused:
+            return part.changed(op=Var(part.name), name=None)
+        return part
+
+    return mapped(outputs, as_pattern), mapped(roots, as_output)
 
 
 def _listed(value: Any) -> tuple[Any, ...]:

@@ -21,11 +21,20 @@ _WIDE_MARKS = {
     codecs.BOM_UTF16_LE: "UTF-16",
     codecs.BOM_UTF16_BE: "UTF-16",
 }
+_LINE_END = re.compile(r"\r\n?|\n")
+_ADVICE = {
+    ".": 'write an op as `add` or `my_backend::op`, a dtype as `"float32"`, a number as `0.5`',
+    **dict.fromkeys("\"'", "a string must end on its line"),
+    **dict.fromkeys("“”‘’", "use straight quotes"),
+}
 _TOKEN_WORDS = {
     "NAME": "a name",
     "NUMBER": "a number",
     "STRING": "a string",
     "COMPARE": "a comparison",
+    "_EQUALS": "`=`",
+    "REPEAT_OPEN": "`?(`",
+    "DIVIDE": "`/`",
     "$END": "the end of the file",
 }
 _OPERATORS = {"COMPARE", "PLUS", "MINUS", "STAR", "DIVIDE", "REPEAT_OPEN", "AND", "OR", "IN"}
@@ -45,7 +54,7 @@ class Source:
         self.lines = [""]
         if len(data) > MAX_BYTES:
             raise self.error(f"a rule file may hold {MAX_BYTES:,} bytes at most", 1, 1)
-        self.text = re.sub(r"\r\n?", "\n", self._decode(data))
+        self.text = _LINE_END.sub("\n", self._decode(data))
         self.lines = self.text.split("\n")
 
     def _decode(self, data: bytes) -> str:
@@ -59,8 +68,8 @@ class Source:
         try:
             return data.decode("utf-8")
         except UnicodeDecodeError as error:
-            self.lines = data.decode("utf-8", "replace").splitlines()
-            before = data[: error.start].decode("utf-8").split("\n")
+            self.lines = _LINE_END.split(data.decode("utf-8", "replace"))
+            before = _LINE_END.split(data[: error.start].decode("utf-8"))
             message = f"the file's encoding is not UTF-8 (byte {data[error.start]:#x}); {advice}"
             raise self.error(message, len(before), len(before[-1]) + 1) from None
 
@@ -80,6 +89,7 @@ class Source:
             tree = _parser().parse(self.text)
         except lark.UnexpectedCharacters as error:
             message = f"unexpected character {error.char!r}"
+            message += f"; {_ADVICE[error.char]}" if error.char in _ADVICE else ""
             raise self.error(message, error.line, error.column) from None
         except lark.UnexpectedToken as error:
             raise self._unexpected(error) from None
