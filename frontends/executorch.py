@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+import torch
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult, ExportPass
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
@@ -18,8 +19,11 @@ from rewrite_engine.report import Report
 
 __all__ = ["RewritePass"]
 
+_QUANTIZED = "quantized_decomposed"
 
-class RewritePass(ExportedProgramPassBase):  # type: ignore[misc]
+
+# Some back ends list their passes by class, and accept only an `ExportPass`.
+class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
     """Optimizes an edge program, or a bare graph module. The options are those of `optimize`.
 
     Attributes:
@@ -39,6 +43,7 @@ class RewritePass(ExportedProgramPassBase):  # type: ignore[misc]
         free_inputs: Sequence[int] = (),
         free_outputs: Sequence[int] = (),
     ) -> None:
+        super().__init__()
         self._rules = _listed(rules)
         # A pass manager buries a pass's errors under its own, so bad options are refused here.
         new_pipeline(self._rules, cost, limits)
@@ -54,36 +59,40 @@ class RewritePass(ExportedProgramPassBase):  # type: ignore[misc]
         self.input_orders: dict[int, tuple[int, ...]] = {}
         self.output_orders: dict[int, tuple[int, ...]] = {}
 
-    def __call__(self, model: ExportedProgram | fx.GraphModule) -> Any:
-        if isinstance(model, fx.GraphModule):
-            return PassResult(*self._run(model))
-        if not isinstance(model, ExportedProgram):
+    def call(self, model: ExportedProgram | fx.GraphModule) -> Any:
+        """An `ExportedProgramPassResult` for a program, and a `PassResult` for a graph module."""
+        if not isinstance(model, ExportedProgram | fx.GraphModule):
             raise ModelError(
                 f"a pass takes an ExportedProgram or a GraphModule, not {type(model).__name__}; "
                 "for an EdgeProgramManager, use its `transform([RewritePass()])`"
             )
-        return super().__call__(model)
-
-    def call(self, exported_program: ExportedProgram) -> Any:
-        return ExportedProgramPassResult(*self._run(exported_program))
-
-    def _run(self, model: Any) -> tuple[Any, bool]:
         # The user's rules come last, so that their descriptions and costs win.
         result = optimize(model, rules=[*_delegation_rules(model), *self._rules], **self._options)
         self.report = result.report
         self.input_orders, self.output_orders = result.input_orders, result.output_orders
         is_changed = result._outcome.rewritten.is_changed
-        return (result.model if is_changed else model), is_changed
+        answer = ExportedProgramPassResult if isinstance(model, ExportedProgram) else PassResult
+        return answer(result.model if is_changed else model, is_changed)
 
 
 def _delegation_rules(model: ExportedProgram | fx.GraphModule) -> list[Path]:
     """What keeps ops in the forms that partitioners look for."""
     root = model.graph_module if isinstance(model, ExportedProgram) else model
     graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
-    ops = {schemas.unwrap(node.target) for graph in graphs for node in graph.nodes}
-    namespaces = {op.namespace for op in ops if op}
+    calls = [
+        (op, node.meta.get("val"))
+        for graph in graphs
+        for node in graph.nodes
+        if (op := schemas.unwrap(node.target))
+    ]
+    namespaces = {op.namespace for op, _ in calls}
     if "channels_last" in namespaces:
         # A back end has chosen its own layout, and wants the other ops to follow.
         return []
-    names = ["delegation"] + ["delegation_quantized"] * ("quantized_decomposed" in namespaces)
+    # Once other ops compute on integers, a back end has taken the quantised groups apart.
+    has_groups = _QUANTIZED in namespaces and not any(
+        op.namespace != _QUANTIZED and getattr(value, "dtype", None) in (torch.int8, torch.uint8)
+        for op, value in calls
+    )
+    names = ["delegation", "delegation_quantized"] if has_groups else ["delegation"]
     return [Path(__file__).with_name(f"{name}.rules") for name in names]

@@ -1,5 +1,6 @@
 """Small models that are hard on a back end, and the ways to lower and run them."""
 
+import functools
 from collections import Counter
 
 import torch
@@ -130,7 +131,9 @@ def build(name):
     return model, torch.randn(shape)
 
 
+@functools.cache
 def exported(name, precision="float"):
+    torch.manual_seed(0)
     model, x = build(name)
     if precision == "int8":
         model = quantize(model, (x,))
