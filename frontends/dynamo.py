@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import lookup_backend
-from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from rewrite_engine.api import new_pipeline
 from rewrite_engine.errors import OptionError
@@ -47,7 +46,7 @@ def backend(
     def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         # AOTAutograd has recorded each output's strides, and replays views by them.
         job = Job(new_pipeline(*search), fold_constants=False, exact_strides=True)
-        with fakes.for_real(), no_python_dispatcher():
+        with fakes.for_real():
             outcome = optimize_graph_module(graph, job)
         _log.info("%s", job.pipeline.report)
         rewritten = outcome.model if outcome.rewritten.is_changed else graph

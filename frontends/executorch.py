@@ -71,7 +71,9 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
         self.report = result.report
         self.input_orders, self.output_orders = result.input_orders, result.output_orders
         is_changed = result._outcome.rewritten.is_changed
-        answer = ExportedProgramPassResult if isinstance(model, ExportedProgram) else PassResult
+        answer: Any = (
+            ExportedProgramPassResult if isinstance(model, ExportedProgram) else PassResult
+        )
         return answer(result.model if is_changed else model, is_changed)
 
 

@@ -44,7 +44,7 @@ def linear_between_permutes(m, x):
 
 def attention(m, x):
     q, k, v = (f(x).view(2, 5, 2, 4).transpose(1, 2) for f in (m.q, m.k, m.v))
-    weights = (q @ k.transpose(-1, -2) / 2).softmax(-1)
+    weights = (q @ k.transpose(-1, -2) / 2.0).softmax(-1)
     return m.out((weights @ v).transpose(1, 2).reshape(2, 5, 8))
 
 
