@@ -15,9 +15,10 @@ from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.fx.calls import Annotated
 from rewrite_engine.frontends.fx.emit import Emitted
 from rewrite_engine.frontends.fx.lower import Boundary
-from rewrite_engine.frontends.fx.modules import assemble, like_source, private_copy
+from rewrite_engine.frontends.fx.modules import like_source, root_for
 from rewrite_engine.frontends.fx.propagate import needs_running, propagate
 from rewrite_engine.frontends.fx.rewriting import Rewritten, rewrite
+from rewrite_engine.frontends.fx.shells import private_copies
 from rewrite_engine.frontends.job import Job, Orders, Outcome, chosen
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
@@ -42,7 +43,6 @@ def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
     free_outputs = chosen(user_slots, job.free_outputs, "output")
     if None in free_outputs.values():
         raise ModelError("only an output that is a tensor has a layout to free")
-    updated = {spec.target for spec in signature.output_specs if spec.kind.name in _UPDATES}
     recorded = {
         argument.name
         for entry in program.module_call_graph
@@ -50,7 +50,7 @@ def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
         for argument in (*entry.signature.inputs, *entry.signature.outputs)
     }
     boundary = Boundary(
-        changing={node for node, spec in specs.items() if (spec.target or node.name) in updated},
+        changing=_changing(program, annotated, specs),
         watched=[node for node in annotated.nodes if node.name in recorded],
         free_inputs=set(free_inputs.values()),
         free_outputs={slot for slot in free_outputs.values() if slot is not None},
@@ -84,6 +84,18 @@ def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node,
     return annotated, specs
 
 
+def _changing(
+    program: ExportedProgram, annotated: Annotated, specs: dict[fx.Node, InputSpec]
+) -> set[fx.Node]:
+    """The inputs that the caller updates from the outputs, and the weights in the same memory."""
+    outputs = program.graph_signature.output_specs
+    updated = {spec.target for spec in outputs if spec.kind.name in _UPDATES}
+    found = {node for node, spec in specs.items() if (spec.target or node.name) in updated}
+    stored = annotated.stored if found else {}
+    storages = {fakes.storage_of(stored[node]) for node in found & stored.keys()}
+    return found | {node for node, tensor in stored.items() if fakes.storage_of(tensor) in storages}
+
+
 def _assemble(
     program: ExportedProgram,
     rewritten: Rewritten,
@@ -99,10 +111,11 @@ def _assemble(
 
     _drop_ties(emitted, stored)
     new_specs = {new: copy.deepcopy(specs[old]) for old, new in emitted.inputs.items()}
-    copies: dict[int, torch.Tensor] = {}
-    for old in stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}:
-        own = copies.setdefault(id(stored[old]), private_copy(stored[old]))
-        store_of(specs[old])[str(specs[old].target)] = own
+    changing = stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}
+    copies = private_copies([stored[old] for old in changing], stored.values())
+    for old, tensor in stored.items():
+        if id(tensor) in copies:
+            store_of(specs[old])[str(specs[old].target)] = copies[id(tensor)]
     taken = {name.partition(".")[0] for name in (*state_dict, *constants)}
     for constant in emitted.constants:
         spec = specs[constant.source]
@@ -126,7 +139,7 @@ def _assemble(
         [new_specs[node] for node in graph.find_nodes(op="placeholder", sort=True)], output_specs
     )
     result = ExportedProgram(
-        root=assemble(program.graph_module, emitted, rewritten.bodies, ()),
+        root=root_for(program.graph_module, emitted, rewritten.bodies),
         graph=graph,
         graph_signature=signature,
         state_dict=state_dict,

@@ -16,7 +16,7 @@ from rewrite_engine.frontends.fx.effects import GUARDS
 from rewrite_engine.frontends.fx.lower import Lowered
 from rewrite_engine.frontends.fx.propagate import run_node
 from rewrite_engine.frontends.fx.symbols import Source
-from rewrite_engine.sizes import Size
+from rewrite_engine.sizes import Dim, Shape, Size
 from rewrite_engine.terms import Op, Type
 
 aten = torch.ops.aten
@@ -62,6 +62,14 @@ class Builder:
     ) -> fx.Node:
         node = self.graph.create_node(kind, target, args, kwargs, name)
         self.values[node] = value
+        return node
+
+    def like(self, old: fx.Node, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        node = self.add(old.op, old.target, args, kwargs, value, old.name)
+        node.type = old.type
+        if old.op == "placeholder":
+            # Export keeps an input's name even if it is a builtin's, and its signature says so.
+            node.name = old.name
         return node
 
     def evaluate(self, node: fx.Node, type: Type) -> None:
@@ -121,12 +129,26 @@ class Builder:
             return self.dialect.symbols.compute(value, self._read_size, self._apply)
         return value
 
-    def _read_size(self, source: Source) -> fx.Node:
-        tensor = self.inputs[source.node]
-        if source.axis is None:
-            return tensor
+    def worked_out(self, expression: Any) -> Any:
+        """The same for one of torch's own symbolic expressions."""
+        return self.dialect.symbols.evaluate(expression, self._read_size, self._apply)
+
+    def forget_sizes(self) -> None:
+        self._sizes.clear()
+
+    def is_read_from(self, size: Dim, tensor: fx.Node, axis: int) -> bool:
+        """Whether `size` is by definition that of this axis of a new input."""
+        source = self.dialect.symbols.source_of(size)
+        return source is not None and self._place(source) == (tensor, axis)
+
+    def _place(self, source: Source) -> tuple[fx.Node, int | None]:
         order = self.input_orders.get(source.node)
-        args = tensor, order.index(source.axis) if order else source.axis
+        return self.inputs[source.node], order.index(source.axis) if order else source.axis
+
+    def _read_size(self, source: Source) -> fx.Node:
+        args = self._place(source)
+        if source.axis is None:
+            return args[0]
         if args not in self._sizes:
             is_python = self.style is Style.PYTHON
             kind, target = (
@@ -151,6 +173,7 @@ class Builder:
 
     def contiguous(self, node: fx.Node, is_sure: bool = True) -> fx.Node:
         """`is_sure` says that the fake value's strides are those of run time."""
+        is_sure |= node.target == "contiguous"
         if is_sure and fakes.is_contiguous(self.values[node]):
             return node
         if self.style in (Style.CORE, Style.EDGE):
@@ -202,10 +225,19 @@ class Builder:
             return self.call(
                 aten.reshape.default, {"self": operands[0], "shape": type.shape}, type, name
             )
+        if op.name == "view" and self.style is Style.EDGE:
+            arguments["size"] = _with_inferred_size(type.shape)
         return self.call(target_of(op), arguments, type, name)
 
 
 _METHODS = {aten.permute.default, aten.reshape.default, aten.contiguous.default, aten.clone.default}
+
+
+def _with_inferred_size(shape: Shape) -> Shape:
+    """Back ends take a view with a -1 more readily than one that reads a size."""
+    if sum(isinstance(size, Size) for size in shape) != 1 or 0 in shape:
+        return shape
+    return tuple([-1 if isinstance(size, Size) else size for size in shape])
 
 
 def _is_other_permute(op: OpOverload) -> bool:

@@ -39,6 +39,8 @@ class Annotated:
     """Whether the graph was made for any size, and only an example told us these."""
     hints: dict[Any, int] = field(default_factory=dict)
     """The example's value for each symbol, where that is not the symbol's own hint."""
+    assumptions: list[Any] = field(default_factory=list)
+    """Conditions on guessed sizes, without which the values may have other shapes."""
 
     def __post_init__(self) -> None:
         self.nodes: list[fx.Node] = list(self.module.graph.nodes)

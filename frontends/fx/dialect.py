@@ -99,7 +99,7 @@ class TorchDialect:
         if key not in self._types:
             args, kwargs = schemas.unbind(op, {k: self._fake(v) for k, v in arguments.items()})
             try:
-                with fakes.faking(self.mode):
+                with fakes.faking(self.mode), fakes.quiet():
                     self._types[key] = self.symbols.type(op(*args, **kwargs))
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0]

@@ -1,6 +1,7 @@
 """Fake tensors, which have a shape and strides but no data."""
 
 import contextlib
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,17 @@ def faking(mode: FakeTensorMode) -> Iterator[None]:
             stack.enter_context(mode.shape_env.suppress_guards())
             stack.enter_context(enable_python_dispatcher())
         yield
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Torch logs the traceback of an op that fails on fake tensors, and then raises it too."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def for_real() -> contextlib.AbstractContextManager[Any]:
@@ -64,6 +76,21 @@ def same_strides(a: Any, b: Any) -> bool:
     if a is b or a.layout != torch.strided or a.is_nested:
         return True
     return a.dim() == b.dim() and all(map(_is_equal, a.stride(), b.stride()))
+
+
+def same_place(a: Any, b: Any) -> bool:
+    """The same strides, and the same offset into the storage."""
+    if isinstance(a, list | tuple):
+        return all(map(same_place, a, b))
+    if a is b or storage_of(a) is None:
+        return True
+    is_dense = storage_of(b) is not None
+    return is_dense and same_strides(a, b) and _is_equal(a.storage_offset(), b.storage_offset())
+
+
+def is_expanded(value: torch.Tensor) -> bool:
+    steps = zip(value.shape, value.stride(), strict=True)
+    return any(_is_equal(stride, 0) and not _is_equal(size, 1) for size, stride in steps)
 
 
 def memory_order(value: torch.Tensor) -> list[int]:

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -15,6 +15,7 @@ from rewrite_engine.frontends.fx import fakes, schemas, spelling
 from rewrite_engine.frontends.fx.calls import Annotated, Call, nodes_in
 from rewrite_engine.frontends.fx.dialect import TorchDialect, plain
 from rewrite_engine.frontends.fx.effects import (
+    GUARDS,
     Effects,
     find_effects,
     is_arithmetic,
@@ -109,11 +110,14 @@ class _Lowering:
         for node in nodes:
             self._find_size(node)
         checks = [node for node, call in self.annotated.calls.items() if _checks_only_type(call)]
-        result.effects = find_effects(self.annotated, {*result.sizes, *checks})
+        # An exported module's guards are for the layouts that its inputs had.
+        guards = [n for n in nodes if n.target == GUARDS] if self.boundary.free_inputs else []
+        result.effects = find_effects(self.annotated, {*result.sizes, *checks, *guards})
         attached = {check for check in checks if self._attach(check)}
         result.effects.pinned.update(set(checks) - attached)
+        left_out = {*result.sizes, *attached, *guards}
         for node in nodes[:-1]:
-            if node not in result.sizes and node not in attached:
+            if node not in left_out:
                 self.index[node] = self._lower(node)
         result.outputs = nodes_in(nodes[-1].args)
         roots = [
@@ -140,7 +144,8 @@ class _Lowering:
         )
         items = value if isinstance(value, tuple) else (value,)
         are_integers = all(type(item) in (int, torch.SymInt) for item in items)
-        if (is_derived or name in _SIZE_QUERIES) and are_integers and not self._reads_int(node):
+        is_size = (is_derived or name in _SIZE_QUERIES) and are_integers
+        if is_size and not self._reads_int(node) and not self._is_checked(node):
             dims = tuple(map(self.symbols.dim, items))
             if None not in dims:
                 sizes[node] = dims if isinstance(value, tuple) else dims[0]
@@ -151,6 +156,12 @@ class _Lowering:
             source.op == "placeholder"
             and not isinstance(self.values.get(source), torch.SymInt | torch.Tensor)
             for source in node.all_input_nodes
+        )
+
+    def _is_checked(self, node: fx.Node) -> bool:
+        """A test of a guessed size must go on reading the real one."""
+        return self.annotated.sizes_are_guessed and any(
+            isinstance(self.values.get(user), bool | torch.SymBool) for user in node.users
         )
 
     def _attach(self, check: fx.Node) -> bool:
@@ -183,7 +194,7 @@ class _Lowering:
             except _NoTerm:
                 pass
             else:
-                operands = [operand.node for operand in term.operands]  # type: ignore[attr-defined]
+                operands = [cast(_Operand, operand).node for operand in term.operands]
                 return self._add(node, term.op, operands, term.type)
         op = Op(self._name(node), {}, OPAQUE, (node.name,))
         operands = [source for source in node.all_input_nodes if source not in self.result.sizes]

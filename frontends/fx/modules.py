@@ -1,14 +1,16 @@
 """A `GraphModule` for a new graph, which shares the old one's weights and nothing that changes."""
 
-import collections
 import copy
+import itertools
 from collections.abc import Collection, Mapping
 
 import torch
 from torch import fx, nn
 
 from rewrite_engine.frontends.fx.calls import attribute
+from rewrite_engine.frontends.fx.effects import GUARDS
 from rewrite_engine.frontends.fx.emit import Constant, Emitted
+from rewrite_engine.frontends.fx.shells import private_copies, shell_of
 
 
 def stored_attributes(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
@@ -23,39 +25,15 @@ def like_source(constant: Constant, source: torch.Tensor) -> torch.Tensor:
     return constant.tensor
 
 
-def private_copy(tensor: torch.Tensor) -> torch.Tensor:
-    copied = tensor.detach().clone()
-    return (
-        nn.Parameter(copied, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copied
-    )
-
-
-def _shell(
-    module: nn.Module, changing: dict[int, torch.Tensor], memo: dict[int, nn.Module]
-) -> nn.Module:
-    """A copy of a module tree that holds the same tensors, but for those that will be written."""
-    if id(module) in memo:
-        return memo[id(module)]
-    shell = memo[id(module)] = object.__new__(type(module))
-    for name, value in vars(module).items():
-        is_container = type(value) in (dict, collections.OrderedDict, set)
-        vars(shell)[name] = value.copy() if is_container else changing.get(id(value), value)
-    for tensors in (shell._parameters, shell._buffers):
-        for name, tensor in tensors.items():
-            tensors[name] = changing.get(id(tensor), tensor)  # type: ignore[assignment]
-    for name, child in shell._modules.items():
-        shell._modules[name] = None if child is None else _shell(child, changing, memo)
-    return shell
-
-
-def assemble(
+def root_for(
     old: fx.GraphModule,
     emitted: Emitted,
     bodies: Mapping[str, fx.GraphModule],
-    changing: Collection[torch.Tensor],
-) -> fx.GraphModule:
-    """`changing` tensors are written by the graph, so the new module gets its own."""
-    shell = _shell(old, {id(tensor): private_copy(tensor) for tensor in changing}, {})
+    changing: Collection[torch.Tensor] = (),
+) -> nn.Module:
+    """What the new graph reads. `changing` tensors are written, so it gets its own."""
+    tensors = itertools.chain(changing, old.parameters(), old.buffers())
+    shell = shell_of(old, private_copies(changing, tensors), {})
     for target, body in bodies.items():
         owner, name = _owner(shell, target)
         setattr(owner, name, body)
@@ -69,6 +47,19 @@ def assemble(
             else:
                 shell.register_buffer(str(constant.node.target), tensor)
     _drop_attributes(shell, emitted)
+    if emitted.input_orders and hasattr(shell, GUARDS):
+        # Without them, an exported module checks its inputs against its placeholders.
+        delattr(shell, GUARDS)
+    return shell
+
+
+def assemble(
+    old: fx.GraphModule,
+    emitted: Emitted,
+    bodies: Mapping[str, fx.GraphModule],
+    changing: Collection[torch.Tensor] = (),
+) -> fx.GraphModule:
+    shell = root_for(old, emitted, bodies, changing)
     new = fx.GraphModule(shell, emitted.graph, type(old).__name__)
     fresh = set(vars(new)) - set(vars(nn.Module()))
     vars(new).update(

@@ -1,21 +1,22 @@
 """Running a graph on fake tensors, to learn its values and what its Python calls come to."""
 
 import contextlib
-import logging
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.fx import fakes, schemas
+from rewrite_engine.frontends.fx import assumptions, fakes, schemas
 from rewrite_engine.frontends.fx.calls import Annotated, Call, Observed, attribute, nodes_in
 from rewrite_engine.frontends.fx.effects import (
     GUARDS,
@@ -25,6 +26,7 @@ from rewrite_engine.frontends.fx.effects import (
     is_pure,
     written_by,
 )
+from rewrite_engine.frontends.fx.shells import shell_of
 
 _TORCH_MODULES = ("torch", "_operator", "builtins")
 _STRIDE_METHODS = {"stride", "is_contiguous", "storage_offset", "data_ptr", "untyped_storage"}
@@ -35,17 +37,30 @@ class _Recorder(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, shapes: ShapeEnv) -> None:
         super().__init__()
-        self.seen: list[tuple[OpOverload, dict[str, Any] | None, Any]] = []
+        self.shapes = shapes
+        self.seen: list[tuple[Any, dict[str, Any] | None, Any]] = []
+        self._wholes: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = op(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
         if isinstance(op, HigherOrderOperator):
-            self.seen.append((op, None, result))  # type: ignore[arg-type]
-        elif op.namespace != "prim" and not schemas.name_of(op).startswith("sym_"):
-            self.seen.append((op, schemas.bind(schemas.parameters(op), args, kwargs or {}), result))
+            self.seen.append((op, None, result := op(*args, **kwargs)))
+            return result
+        with assumptions.without_needless_guards(op, self.shapes):
+            result = op(*args, **kwargs)
+        if op.namespace != "prim" and not schemas.name_of(op).startswith("sym_"):
+            arguments = schemas.bind(schemas.parameters(op), [*map(self.whole, args)], kwargs)
+            if op is torch.ops.aten.slice.Tensor and assumptions.takes_all(arguments or {}):
+                self._wholes.append((result, self.whole(args[0])))
+            else:
+                self.seen.append((op, arguments, result))
         return result
+
+    def whole(self, value: Any) -> Any:
+        """Looks through slices that take everything, so that `x[:, 1:]` comes to one op."""
+        return next((whole for part, whole in self._wholes if part is value), value)
 
 
 def needs_running(module: fx.GraphModule) -> bool:
@@ -91,8 +106,10 @@ def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotat
     # The graph was made for any size, and its result should be too. A size of 1 may be a batch.
     for widens_batch in (True, False):
         with contextlib.suppress(ModelError):
-            mode = FakeTensorMode(shape_env=ShapeEnv(duck_shape=False))
+            shapes = ShapeEnv(duck_shape=False)
+            mode = FakeTensorMode(shape_env=shapes)
             general = _run(module, [_symbolic(x, mode, widens_batch) for x in examples], mode)
+            general.assumptions = assumptions.simplified(general.assumptions, shapes)
             if _generalises(general, static):
                 static = general
                 break
@@ -118,25 +135,14 @@ def _generalises(general: Annotated, static: Annotated) -> bool:
             for size, number in zip(value.shape, static.values[node].shape, strict=True):
                 known = size if isinstance(size, int) else size.node.expr
                 if getattr(known, "is_Symbol", False):
-                    actual.setdefault(known, number)
+                    actual.setdefault(known, sympy.Integer(number))
     for node, value in static.values.items():
         for a, b in zip(_flat(general.values[node]), _flat(value), strict=False):
             if torch.is_tensor(b) and all(isinstance(size, int) for size in b.shape):
                 sizes = [n if isinstance(n, int) else n.node.expr.xreplace(actual) for n in a.shape]
                 if sizes != list(b.shape):
                     return False
-    return True
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Torch logs the traceback of an op that fails on fake tensors, and then raises it too."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled
+    return all(c.xreplace(actual) is not sympy.false for c in general.assumptions)
 
 
 def _run(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode) -> Annotated:
@@ -150,7 +156,7 @@ def _run(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode) ->
             graph.values[node] = None
         else:
             try:
-                with _quiet():
+                with fakes.quiet():
                     graph.values[node] = _run_call(node, graph, mode)
             except Exception as error:
                 reason = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -172,7 +178,8 @@ def run_node(module: fx.GraphModule, node: fx.Node, args: Any, kwargs: Any, mode
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     if callable(node.target):
         return node.target(*args, **kwargs)
-    submodule = attribute(module, node.target)
+    # A hook may set attributes.
+    submodule = shell_of(attribute(module, node.target), {}, {})
     with fakes.for_real():
         state = {
             name: _fake(tensor, mode)
@@ -189,16 +196,24 @@ def _run_call(node: fx.Node, graph: Annotated, mode: FakeTensorMode) -> Any:
         for value in [graph.values[source]]
     }
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), given.__getitem__)
+    assert mode.shape_env is not None
+    guards, recorder = mode.shape_env.guards, _Recorder(mode.shape_env)
+    known, is_aten_level = len(guards), _is_aten_level(node, graph.values)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mode)
         stack.enter_context(torch.no_grad())
         stack.enter_context(enable_python_dispatcher())
-        if _is_aten_level(node, graph.values):
-            return run_node(graph.module, node, args, kwargs, mode)
-        stack.enter_context(torch._C._AutoDispatchBelowAutograd())
-        recorder = stack.enter_context(_Recorder())
+        if not is_aten_level or node in graph.calls:
+            stack.enter_context(torch._C._AutoDispatchBelowAutograd())
+            stack.enter_context(recorder)
         result = run_node(graph.module, node, args, kwargs, mode)
-    _interpret(node, graph, given, recorder.seen, result)
+    if not is_aten_level:
+        _interpret(node, graph, given, recorder.seen, recorder.whole(result))
+    cuts = [a for op, a, _ in recorder.seen if a and assumptions.is_piecewise(op, a)]
+    # Indexing leaves out a slice that it finds to be whole.
+    if cuts or node.target is operator.getitem:
+        graph.assumptions += [guard.expr for guard in guards[known:]]
+        graph.assumptions += [c for arguments in cuts for c in assumptions.of_cut(arguments)]
     return result
 
 

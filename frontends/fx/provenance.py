@@ -51,19 +51,20 @@ def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set
     return broken
 
 
-def inherited(
-    source: fx.Node, is_same_op: bool, keeps_value: bool, is_broken: bool
-) -> dict[str, Any]:
-    """The metadata of a node that is, or stands in for, `source`."""
-    if is_same_op:
-        dropped = RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value)
-        meta = {key: value for key, value in source.meta.items() if key not in dropped}
-    else:
-        meta = {key: source.meta[key] for key in ALWAYS_TRUE if key in source.meta}
-    # Later passes write into these, and the caller's graph must not see that.
-    return {
-        key: value.copy() if type(value) in (dict, list) else value for key, value in meta.items()
-    }
+def inherited(source: fx.Node, keeps_value: bool, is_broken: bool = False) -> dict[str, Any]:
+    """The metadata of a node that is still the op that `source` was."""
+    dropped = RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value)
+    return {key: _own(value) for key, value in source.meta.items() if key not in dropped}
+
+
+def origin_of(source: fx.Node) -> dict[str, Any]:
+    """The metadata of another op that does some of the work of `source`."""
+    return {key: _own(source.meta[key]) for key in ALWAYS_TRUE if key in source.meta}
+
+
+def _own(value: Any) -> Any:
+    """Later passes write into these, and the caller's graph must not see that."""
+    return value.copy() if type(value) in (dict, list) else value
 
 
 def source_line(node: fx.Node) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 from torch._ops import HigherOrderOperator
 
+from rewrite_engine.causes import Causes
 from rewrite_engine.frontends.fx import provenance
 from rewrite_engine.frontends.fx.calls import Annotated, attribute
 from rewrite_engine.frontends.fx.effects import CONTROL_FLOW
@@ -13,12 +14,12 @@ from rewrite_engine.frontends.fx.folding import Folding, fold
 from rewrite_engine.frontends.fx.lower import Boundary, Lowered, lower
 from rewrite_engine.frontends.fx.modules import assemble, stored_attributes
 from rewrite_engine.frontends.fx.propagate import needs_running
+from rewrite_engine.language.evaluate import Context
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report import RemainingPermute
 from rewrite_engine.terms import Graph
 
 _HAS_BODIES = CONTROL_FLOW | {"wrap_with_set_grad_enabled"}
-_SEEN_THROUGH = ("view", "clone", "getitem")
 
 
 @dataclass
@@ -63,7 +64,7 @@ def rewrite(
         # Branches must agree in strides, and so must a loop's carried values.
         child = rewrite(inner, Boundary(exact_strides=True), pipeline, fold_constants=False)
         with pipeline.phase("emit"):
-            result.bodies[target] = assemble(body, child.emitted, child.bodies, ())
+            result.bodies[target] = assemble(body, child.emitted, child.bodies)
         result.children.append(child)
     return result
 
@@ -94,25 +95,15 @@ def _count(result: Rewritten, pipeline: Pipeline) -> None:
         sizes = [counted.nodes[index].type.nbytes for index in _permutes(counted)]
         census.permutes += len(sizes)
         census.permuted_bytes += sum(sizes)
-    users, outputs = graph.users(), set(graph.outputs)
+    causes = Causes(graph, Context(pipeline.rules, lowered.dialect))
     for index in _permutes(graph):
-        node = producer = graph.nodes[index]
-        while producer.inputs and (producer is node or producer.op.name in _SEEN_THROUGH):
-            producer = graph.nodes[producer.inputs[0]]
-        consumers, pending = [], [index]
-        for value in pending:
-            consumers += ["output"] * (value in outputs)
-            for user in users[value]:
-                if graph.nodes[user].op.name in _SEEN_THROUGH:
-                    pending.append(user)
-                else:
-                    consumers.append(graph.nodes[user].op.name)
+        node = graph.nodes[index]
         report.remaining.append(
             RemainingPermute(
                 result.emitted.nodes[index].name,
                 node.type.nbytes,
-                producer.op.name,
-                tuple(dict.fromkeys(consumers)),
+                causes.producer(index),
+                causes.consumers(index),
                 provenance.source_line(lowered.sources[node.origin]),
             )
         )

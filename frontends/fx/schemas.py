@@ -12,6 +12,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from rewrite_engine.dialect import REQUIRED, Parameter
 from rewrite_engine.terms import DType
 
+_MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
 _AXIS_NAMES = {"dim", "dims", "axis"}
 _REGISTERED_BY = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 _SPELLING = re.compile(r"(?:torch\.ops\.)?(?:(\w+)(?:::|\.))??(\w+)(?:\.(\w+))?")
@@ -108,16 +109,23 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
     found = []
     for argument in op._schema.arguments:
         kind = str(argument.real_type)
-        default = argument.default_value if argument.has_default_value() else REQUIRED
+        default: Any = argument.default_value if argument.has_default_value() else REQUIRED
         if isinstance(default, list):
             default = tuple(default)
         if "ScalarType" in kind and isinstance(default, int):
-            default = DTYPES[torch.empty(0, dtype=default).dtype]  # type: ignore[call-overload]
+            default = _dtype_of(default)
+        if "MemoryFormat" in kind and isinstance(default, int):
+            default = _MEMORY_FORMATS[default]
         is_axis = argument.name in _AXIS_NAMES and "int" in kind.lower()
         found.append(
             Parameter(argument.name, default, argument.kwarg_only, "Tensor" in kind, is_axis)
         )
     return tuple(found)
+
+
+def _dtype_of(code: Any) -> DType:
+    """A schema gives a default dtype as torch's number for it."""
+    return DTYPES[torch.empty(0, dtype=code, device="meta").dtype]
 
 
 @functools.cache

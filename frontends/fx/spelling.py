@@ -53,7 +53,8 @@ def _number(name: str, arguments: dict[str, Any], type: Type) -> float | None:
     if type.shape or "float" not in type.dtype:
         return None
     if name in ("clone", "detach", "_to_copy"):
-        return arguments["self"].type.number  # type: ignore[no-any-return]
+        operand: Value = arguments["self"]
+        return operand.type.number
     return arguments.get({"full": "fill_value", "scalar_tensor": "s"}.get(name, ""))
 
 

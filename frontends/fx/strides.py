@@ -1,7 +1,9 @@
 """What each op needs of its operands' strides, which the engine's values do not have."""
 
 import functools
+from collections.abc import Mapping
 from enum import Enum, auto
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -11,8 +13,9 @@ from rewrite_engine.frontends.fx.effects import aliased_arguments
 
 _NEEDS_CONTIGUOUS = {
     *("native_group_norm", "native_group_norm_backward", "_cdist_forward", "_pdist_forward"),
-    *("view", "view_as_complex", "view_as_real", "native_layer_norm_backward"),
+    "native_layer_norm_backward",
 }
+_REINTERPRETS = ("view_as_complex", "view_as_real")
 _ALWAYS_LEGAL_VIEWS = {
     "reshape",
     "reshape_as",
@@ -28,12 +31,19 @@ class Need(Enum):
     ANY = auto()
     CONTIGUOUS = auto()
     """Contiguous, or else as they were: an unknown kernel may count on that."""
+    ALIGNED = auto()
+    """A copy, or else with the strides and the offset that they had: the op regroups bytes."""
     EXACT = auto()
 
 
 @functools.cache
 def need_of(op: OpOverload) -> Need:
     name = schemas.name_of(op)
+    plain = spelling.plain_name(name)
+    if plain in _REINTERPRETS or (plain, schemas.variant_of(op)) == ("view", "dtype"):
+        return Need.ALIGNED
+    if spelling.RESPELLED.get(name, name) == "view" and may_refuse(op):
+        return Need.CONTIGUOUS
     if op.namespace == "quantized_decomposed" or torch.Tag.view_copy in op.tags:
         return Need.ANY
     if op.namespace != "aten" or name in _NEEDS_CONTIGUOUS:
@@ -51,13 +61,19 @@ def may_refuse(op: OpOverload) -> bool:
     )
 
 
-def can_view(value: torch.Tensor, shape: tuple[object, ...]) -> bool:
+def is_blind_check(op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+    """An assertion or a print that does not look at strides."""
+    return op.namespace == "aten" and not op._schema.returns and arguments.get("stride") is None
+
+
+def can_view(value: torch.Tensor, shape: tuple[Any, ...]) -> bool:
     if fakes.is_contiguous(value):
         return True
     if not all(type(n) is int for n in (*value.shape, *value.stride(), *shape)):
         return False
     try:
-        torch.empty_strided(value.shape, value.stride(), device="meta").view(shape)  # type: ignore[call-overload]
-    except RuntimeError:
+        with fakes.for_real():
+            torch.empty_strided(value.shape, value.stride(), device="meta").view(shape)
+    except (RuntimeError, ValueError):
         return False
     return True

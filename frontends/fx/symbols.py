@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._sympy.functions import FloorDiv
 
 from rewrite_engine.frontends.fx.schemas import DTYPES
 from rewrite_engine.sizes import Dim, Size, Symbol
@@ -31,7 +33,7 @@ Apply = Callable[[Callable[..., Any], Any, Any], Any]
 
 
 class Source(NamedTuple):
-    """A symbol is `(size - offset) / factor`, for the size of an input's axis or an input itself."""
+    """A symbol is `(size - offset) / factor`, for an input's axis or an input that is a size."""
 
     node: fx.Node
     axis: int | None
@@ -72,15 +74,16 @@ class Symbols:
         return self._dims[expression]
 
     def _factored(self, expression: Any) -> Dim | None:
+        expression = expression.replace(FloorDiv, _divided)
         if expression.is_Integer:
             return int(expression)
-        if not self._is_computable(expression):
+        if not self.is_computable(expression):
             return None
         coefficient, factors = sympy.factor(expression).as_coeff_mul()
         if (
             not coefficient.is_Integer
             or coefficient < 0
-            or not all(map(self._is_computable, factors))
+            or not all(map(self.is_computable, factors))
         ):
             coefficient, factors = 1, (expression,)
         hints = {
@@ -95,13 +98,13 @@ class Symbols:
             symbols += [symbol] * int(power)
         return Size(int(coefficient), tuple(sorted(symbols)))
 
-    def _is_computable(self, expression: Any) -> bool:
+    def is_computable(self, expression: Any) -> bool:
         if expression.is_Integer or expression in self.sources:
             return True
         if expression.is_Pow and not (expression.exp.is_Integer and expression.exp > 0):
             return False
         is_known = expression.is_Pow or type(expression).__name__ in _FUNCTIONS
-        return is_known and all(map(self._is_computable, expression.args))
+        return is_known and all(map(self.is_computable, expression.args))
 
     def type(self, value: Any) -> Type:
         if isinstance(value, list | tuple):
@@ -117,30 +120,45 @@ class Symbols:
 
     def compute(self, dim: Dim, read: Callable[[Source], Any], apply: Apply) -> Any:
         """Works a size out from the inputs, which `read` gives, by operations that `apply` does."""
-
-        def fold(function: Callable[..., Any], values: list[Any]) -> Any:
-            return functools.reduce(lambda a, b: apply(function, a, b), values)
-
-        def visit(expression: Any) -> Any:
-            if expression.is_Integer:
-                return int(expression)
-            if expression.is_Pow:
-                return fold(operator.mul, [visit(expression.base)] * int(expression.exp))
-            if source := self.sources.get(expression):
-                value = read(source)
-                value = apply(operator.sub, value, source.offset) if source.offset else value
-                return (
-                    apply(operator.floordiv, value, source.factor) if source.factor != 1 else value
-                )
-            return fold(_FUNCTIONS[type(expression).__name__], list(map(visit, expression.args)))
-
         if isinstance(dim, int):
             return dim
-        factors = [visit(self._expressions[symbol]) for symbol in dim.symbols]
-        return fold(operator.mul, factors + [dim.coefficient] * (dim.coefficient != 1))
+        factors = [self.evaluate(self._expressions[s], read, apply) for s in dim.symbols]
+        return _fold(apply, operator.mul, factors + [dim.coefficient] * (dim.coefficient != 1))
+
+    def evaluate(self, expression: Any, read: Callable[[Source], Any], apply: Apply) -> Any:
+        if expression.is_Integer:
+            return int(expression)
+        if source := self.sources.get(expression):
+            value = read(source)
+            value = apply(operator.sub, value, source.offset) if source.offset else value
+            return apply(operator.floordiv, value, source.factor) if source.factor != 1 else value
+        parts = [self.evaluate(part, read, apply) for part in expression.args]
+        if expression.is_Pow:
+            return _fold(apply, operator.mul, parts[:1] * parts[1])
+        return _fold(apply, _FUNCTIONS[type(expression).__name__], parts)
+
+    def source_of(self, dim: Dim) -> Source | None:
+        """Where a size that is just one symbol is read."""
+        if isinstance(dim, int) or dim.coefficient != 1 or len(dim.symbols) != 1:
+            return None
+        return self.sources.get(self._expressions[dim.symbols[0]])
+
+    def in_words(self, expression: Any) -> str:
+        words = {str(s): f"{o.node.name}.size({o.axis})" for s, o in self.sources.items()}
+        return re.sub(r"\w+", lambda m: words.get(m[0], m[0]), str(expression))
 
     def symint(self, dim: Dim) -> Any:
         return self.compute(dim, lambda source: source.value, lambda function, a, b: function(a, b))
+
+
+def _divided(whole: Any, part: Any) -> Any:
+    """Torch leaves `s * s // s` as it is."""
+    exact = sympy.cancel(whole / part)
+    return exact if sympy.denom(exact) == 1 else FloorDiv(whole, part)
+
+
+def _fold(apply: Apply, function: Callable[..., Any], values: list[Any]) -> Any:
+    return functools.reduce(lambda a, b: apply(function, a, b), values)
 
 
 def is_plain_tensor(value: Any) -> bool:
