@@ -108,8 +108,7 @@ class Encoder:
                 text, integers = f"(Pair {left.text} {right.text})", left.integers + right.integers
                 heap[k] = self._bounded(Outline(text, integers, left.variables | right.variables))
         top = heap[min(arity - 1, 1)] if arity else Outline(f"(Ref {NO_OPERANDS})", (), frozenset())
-        types = tuple([operand.type for operand in value.operands])
-        integers = (self.intern(Signature(value.op, types, value.type)), *top.integers)
+        integers = (self.intern(value.signature()), *top.integers)
         outline = self._bounded(Outline(f"(Node {{}} {top.text})", integers, top.variables))
         if "Part" in outline.text:
             self._parts[value] = outline

@@ -84,12 +84,14 @@ class Pipeline:
             halfway = start + left / 2
             saturated = saturate(graph, queries(rules), context, self.limits, halfway, describe)
         with self.phase("extract"):
-            result, is_optimal, gap = extract(
+            result, is_optimal, gap, ran_out_of_time = extract(
                 saturated, cost, self.rules.conversions, self.limits.rank, start + left
             )
         self.egraphs.append(saturated)
         self._record(saturated, result)
         self.report.optimal &= is_optimal
+        if ran_out_of_time:
+            self.report.stop_reason = StopReason.TIME_LIMIT
         self.report.gap = max(self.report.gap, gap)
         return result
 

@@ -87,6 +87,7 @@ class _Search:
         self.encoder = Encoder(egraph, self.joins.hits, self.intern)
         self.signature_ids: dict[Signature, int] = {}
         self.indexed = 0
+        self.credited: set[Term] = set()
         self.conversion_kinds = {
             name: i for i, name in enumerate(sorted(context.rules.conversions))
         }
@@ -205,10 +206,11 @@ class _Search:
         while type(output) is Term and output.name in self.conversion_kinds:
             output = output.operands[0]
         if type(output) is Term:
-            types = tuple([operand.type for operand in output.operands])
-            number = self.intern(Signature(output.op, types, output.type))
-            if number < self.given_count:
-                self.result.makers.setdefault(number, (rule,))
+            if output not in self.credited:
+                self.credited.add(output)
+                number = self.intern(output.signature())
+                if number < self.given_count:
+                    self.result.makers.setdefault(number, (rule,))
         elif root < self.given_count:
             self.result.removers.setdefault(root, rule)
 

@@ -66,6 +66,10 @@ OPERAND = _Operand()
 """Stands among an op's parameters wherever a tensor goes."""
 
 
+MOVED = "moved"
+"""The note on an op that a rule has derived and need not derive from again."""
+
+
 class Op:
     """An operator with every argument that is no tensor, in its schema's order.
 
@@ -101,6 +105,10 @@ class Op:
     def same_call(self, other: Op) -> bool:
         """Equality, notes aside."""
         return self._key[:3] == other._key[:3]
+
+    def identity(self) -> Hashable:
+        """Equal for ops that are one and the same outside the search."""
+        return self._key[:3], tuple([note for note in self.notes if note != MOVED])
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The parameters, with `operands` in the places of the tensors."""
@@ -164,6 +172,9 @@ class Term(Value):
         if self._arguments is None:
             self._arguments = self.op.arguments(self.operands)
         return self._arguments
+
+    def signature(self) -> Signature:
+        return Signature(self.op, tuple([operand.type for operand in self.operands]), self.type)
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]

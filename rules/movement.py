@@ -9,7 +9,7 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import Hole
 from rewrite_engine.language.registry import needs_context, register
 from rewrite_engine.rules.frames import Frame, Member, build_frame
-from rewrite_engine.rules.moves import MOVED, Moved, Piece, permuting, regrouping, restored
+from rewrite_engine.rules.moves import Moved, Piece, permuting, regrouping, restored
 from rewrite_engine.rules.permutations import (
     Permutation,
     is_identity,
@@ -20,7 +20,7 @@ from rewrite_engine.rules.permutations import (
 )
 from rewrite_engine.rules.reshapes import refine
 from rewrite_engine.sizes import Shape
-from rewrite_engine.terms import Op, Term, Value
+from rewrite_engine.terms import MOVED, Op, Term, Value
 
 
 @register

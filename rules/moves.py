@@ -21,9 +21,7 @@ from rewrite_engine.rules.permutations import (
 )
 from rewrite_engine.rules.reshapes import shuffle
 from rewrite_engine.sizes import Dim, Shape, product
-from rewrite_engine.terms import Op, Term, Value
-
-MOVED = "moved"
+from rewrite_engine.terms import MOVED, Op, Term, Value
 
 
 class Conversion(NamedTuple):

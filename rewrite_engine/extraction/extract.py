@@ -23,6 +23,7 @@ class Extracted(NamedTuple):
     """The very graph that was saturated, if none is better."""
     is_optimal: bool
     gap: float
+    ran_out_of_time: bool
 
 
 def extract(
@@ -41,7 +42,7 @@ def extract(
         for options in [[problem.options[index] for index in indices]]
     )
     graph = _rebuild(saturated, problem, extraction) if after < before else saturated.graph
-    return Extracted(graph, extraction.is_optimal, gap)
+    return Extracted(graph, extraction.is_optimal, gap, extraction.ran_out_of_time)
 
 
 def _pose(
@@ -121,6 +122,7 @@ def _rebuild(saturated: Saturated, problem: Problem, extraction: Extraction) -> 
         for node, index in zip(graph.nodes[::-1], saturated.given[::-1], strict=True)
     }
     positions: dict[int, int] = {}
+    built: dict[object, int] = {}
     nodes: list[Node] = []
     # A new conversion has no place of its own: it comes just before its first reader.
     placed = [
@@ -136,13 +138,13 @@ def _rebuild(saturated: Saturated, problem: Problem, extraction: Extraction) -> 
             pending += reversed(missing)
             continue
         pending.pop()
-        if eclass not in positions:
-            positions[eclass] = len(nodes)
-            op, _, type = saturated.signatures[number]
+        op, _, type = saturated.signatures[number]
+        inputs = tuple([positions[child] for child in children])
+        positions[eclass] = built.setdefault((op.identity(), inputs), len(nodes))
+        if positions[eclass] == len(nodes):
             stood_for = graph.nodes[origins[eclass]]
             is_given = choice[eclass] < given_count
             rules = stood_for.rules if is_given else saturated.makers.get(number, ("",))
-            inputs = tuple([positions[child] for child in children])
             nodes.append(Node(op, inputs, type, stood_for.origin, rules, equals.get(eclass)))
     return Graph(nodes, tuple([positions[root] for root in problem.roots]))
 

@@ -14,6 +14,9 @@ from collections.abc import Collection, Hashable, Iterable
 from rewrite_engine.extraction.ilp import ONE, Program
 from rewrite_engine.extraction.problem import Structure
 
+MANY_LAYOUTS = 16
+"""Past this, computing a value twice and chaining its conversions are too dear to weigh exactly."""
+
 
 class Formulation:
     def __init__(self, structure: Structure, explicit: Collection[int]) -> None:
@@ -21,6 +24,8 @@ class Formulation:
         self.options = structure.problem.options
         self.explicit = explicit
         self.program = Program()
+        self.is_restricted = False
+        """Whether, to stay tractable, it rules out choices that might be the best."""
         self.variables: dict[int, int] = {}
         self.by_class: dict[int, list[int]] = defaultdict(list)
         """Variables of the options that compute an e-class."""
@@ -28,6 +33,7 @@ class Formulation:
         """The options with variables that compute a layout."""
         self.asked: dict[int, dict[int, None]] = defaultdict(dict)
         """By value: the layouts that something reads."""
+        self._given = set(structure.problem.given)
         self._surcharges: dict[Hashable, int] = {}
         self._sources: dict[int, list[int]] = {}
 
@@ -51,7 +57,9 @@ class Formulation:
 
     def _add_variable(self, index: int, layout: int, paid: float = 0.0) -> int:
         option = self.options[index]
-        self.variables[index] = self.program.variable(option.cost + option.bias - paid)
+        self.variables[index] = self.program.variable(
+            option.cost + option.bias - paid, index in self._given or option.is_conversion
+        )
         self.by_class[option.eclass].append(self.variables[index])
         self.by_layout[layout].append(index)
         return index
@@ -74,6 +82,12 @@ class Formulation:
         is_computed_once = region not in structure.cyclic and (
             len(producers) == 1 or self._dearest_conversion(value, set(layouts)) <= cheapest
         )
+        if (
+            not is_computed_once
+            and region not in structure.cyclic
+            and len(set(layouts)) > MANY_LAYOUTS
+        ):
+            is_computed_once = self.is_restricted = True
         # What every choice pays stays out of the solver, whose precision is relative.
         paid = cheapest if is_required and is_computed_once else 0.0
         self.program.offset += paid

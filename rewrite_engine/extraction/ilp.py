@@ -1,6 +1,7 @@
-"""A 0-1 integer program, solved piece by piece with HiGHS."""
+"""A 0-1 integer program, solved piece by piece: by HiGHS, or by elimination."""
 
 import math
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from scipy.sparse import bmat, csr_array
 from scipy.sparse.csgraph import connected_components
 
 from rewrite_engine.errors import RewriteError
+from rewrite_engine.extraction.elimination import eliminate
 
 ONE = -1
 """Stands for a variable that is known to be 1."""
@@ -28,17 +30,34 @@ class Solution(NamedTuple):
     is_optimal: bool
 
 
+class _Batch(NamedTuple):
+    matrix: Any
+    costs: Any
+    lower: Any
+    upper: Any
+
+
+class _Answer(NamedTuple):
+    values: Any
+    """`None` if time ran out first."""
+    bound: float
+    is_optimal: bool
+
+
 class Program:
     def __init__(self) -> None:
         self.costs: list[float] = []
         self.offset = 0.0
+        self._familiar: list[bool] = []
         self._starts = [0]
         self._columns: list[int] = []
         self._signs: list[float] = []
         self._lower: list[float] = []
         self._upper: list[float] = []
 
-    def variable(self, cost: float) -> int:
+    def variable(self, cost: float, is_familiar: bool = True) -> int:
+        """The familiar variables are, together, enough for a solution."""
+        self._familiar.append(is_familiar)
         self.costs.append(cost)
         return len(self.costs) - 1
 
@@ -67,15 +86,14 @@ class Program:
         matrix.sum_duplicates()
         costs = np.array(self.costs) * scale
         lower, upper = np.array(self._lower), np.array(self._upper)
-        batches = _batches(matrix)
+        familiar, batches = np.array(self._familiar), _batches(matrix)
         for number, (rows, columns) in enumerate(batches):
             # No batch takes more than half of what is left while others wait.
             now = time.monotonic()
             seconds = (deadline - now) / (1 if number == len(batches) - 1 else 2)
             part = matrix if len(batches) == 1 else matrix[rows][:, columns]
-            values, floor, is_proved = _solve(
-                part, costs[columns], lower[rows], upper[rows], now + seconds
-            )
+            batch = _Batch(part, costs[columns], lower[rows], upper[rows])
+            values, floor, is_proved = _solve(batch, familiar[columns], now + seconds)
             if values is None:
                 unsolved.update(columns.tolist())
             else:
@@ -99,41 +117,72 @@ def _batches(matrix: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def _solve(
-    matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float
-) -> tuple[Any, float, bool]:
-    """The values if any were found, a lower bound, and whether the values are optimal."""
+def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
+    """Tries the methods in the order that is quickest for a program of this size."""
+    is_long = len(batch.costs) > 2 * _BATCH
+    if is_long and (answer := _eliminated(batch, deadline)):
+        return answer
+    everything = np.ones(len(batch.costs))
+    relaxed = _highs(batch, everything, deadline, is_integer=False)
+    if relaxed.is_optimal and np.abs(relaxed.values - relaxed.values.round()).max() < _TOLERANCE:
+        return relaxed
+    if not is_long and (answer := _eliminated(batch, deadline)):
+        return answer
+    # A good answer first, among what the relaxation uses, in case the best takes too long.
+    promising = familiar | (relaxed.values > _TOLERANCE if relaxed.is_optimal else False)
+    halfway = (time.monotonic() + deadline) / 2
+    start = _highs(batch, promising.astype(float), halfway, is_integer=True).values
+    values, bound, is_optimal = _highs(batch, everything, deadline, is_integer=True, start=start)
+    if values is None and start is None and time.monotonic() < deadline - 1:
+        raise RewriteError("the solver gave up on extraction; are the costs of like scale?")
+    return _Answer(start if values is None else values, max(bound, relaxed.bound), is_optimal)
+
+
+def _eliminated(batch: _Batch, deadline: float) -> _Answer | None:
+    values = eliminate(*batch, deadline)
+    return None if values is None else _Answer(values, float(values @ batch.costs), True)
+
+
+def _highs(
+    batch: _Batch, ceilings: Any, deadline: float, is_integer: bool, start: Any = None
+) -> _Answer:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        return _Answer(None, 0.0, False)
+    matrix, costs, lower, upper = batch
     height, width = matrix.shape
-    floor = 0.0
-    # The relaxation is nearly always integral, and much quicker than branching.
-    for is_integer in (False, True):
-        seconds = deadline - time.monotonic()
-        if seconds <= 0:
-            break
-        solver: Any = highspy.Highs()
-        options = {"output_flag": False, "time_limit": seconds, "mip_rel_gap": 0.0}
-        for name, value in (options | {"mip_abs_gap": 1e-3, "parallel": "off"}).items():
-            solver.setOptionValue(name, value)
-        solver.passModel(
-            *(width, height, matrix.nnz, highspy.MatrixFormat.kRowwise),
-            *(highspy.ObjSense.kMinimize, 0.0, costs, np.zeros(width), np.ones(width)),
-            *(lower, upper, matrix.indptr, matrix.indices, matrix.data),
-            np.full(width, is_integer, dtype=np.int32),
-        )
-        if is_integer:
-            # Python hears Ctrl-C only while it runs.
-            solver.cbMipInterrupt.subscribe(lambda event: None)
+    solver: Any = highspy.Highs()
+    options = {"output_flag": False, "time_limit": seconds, "parallel": "off"}
+    for name, value in (options | {"mip_rel_gap": 0.0, "mip_abs_gap": 1e-3}).items():
+        solver.setOptionValue(name, value)
+    solver.passModel(
+        *(width, height, matrix.nnz, highspy.MatrixFormat.kRowwise),
+        *(highspy.ObjSense.kMinimize, 0.0, costs, np.zeros(width), ceilings),
+        *(lower, upper, matrix.indptr, matrix.indices, matrix.data),
+        np.full(width, is_integer, dtype=np.int32),
+    )
+    if start is not None:
+        solver.setSolution(width, np.arange(width, dtype=np.int32), start.round())
+    if is_integer or width > 2 * _BATCH:
+        _run_interruptibly(solver)
+    else:
         solver.run()
-        status, info = solver.getModelStatus(), solver.getInfo()
-        values = np.array(solver.getSolution().col_value)
-        if status == highspy.HighsModelStatus.kOptimal:
-            floor = info.objective_function_value
-            if is_integer or np.abs(values - values.round()).max() < _TOLERANCE:
-                return values, floor, True
-        elif status != highspy.HighsModelStatus.kTimeLimit:
-            if is_integer:
-                reason = solver.modelStatusToString(status)
-                raise RewriteError(f"the solver gave up ({reason}); are the costs of like scale?")
-        elif is_integer and info.primal_solution_status == highspy.kSolutionStatusFeasible:
-            return values, max(floor, info.mip_dual_bound), False
-    return None, floor, False
+    info = solver.getInfo()
+    values = np.array(solver.getSolution().col_value)
+    if solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
+        return _Answer(values, info.objective_function_value, True)
+    if is_integer and info.primal_solution_status == highspy.kSolutionStatusFeasible:
+        return _Answer(values, max(info.mip_dual_bound, 0.0), False)
+    return _Answer(None, 0.0, False)
+
+
+def _run_interruptibly(solver: Any) -> None:
+    """Python hears Ctrl-C only while it runs, so HiGHS gets a thread of its own."""
+    abandoned = threading.Event()
+    solver.cbMipInterrupt.subscribe(lambda event: event.interrupt(abandoned.is_set()))
+    worker = threading.Thread(target=solver.run, daemon=True)
+    worker.start()
+    try:
+        worker.join()
+    finally:
+        abandoned.set()

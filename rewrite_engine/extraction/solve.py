@@ -3,11 +3,11 @@
 import heapq
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from rewrite_engine.extraction.formulation import Formulation
+from rewrite_engine.extraction.formulation import MANY_LAYOUTS, Formulation
 from rewrite_engine.extraction.ilp import ONE
 from rewrite_engine.extraction.problem import Option, Problem, Structure, components, derivation
 
@@ -21,6 +21,7 @@ class Extraction(NamedTuple):
     bound: float
     """No choice costs less."""
     is_optimal: bool
+    ran_out_of_time: bool
     value: list[int]
     """For each e-class, the value of which it is a layout."""
 
@@ -31,13 +32,14 @@ def solve(problem: Problem, deadline: float) -> Extraction:
     best = _needed(problem, derivation(options, dict.fromkeys(problem.given)))
     explicit = {v for v in structure.producers if structure.region[v] in structure.cyclic}
     cycles: list[set[int]] = []
-    bound, is_optimal = 0.0, False
+    bound, is_optimal, ran_out_of_time = 0.0, False, True
     while time.monotonic() < deadline:
         formulation = Formulation(structure, explicit)
         for cycle in cycles:
             formulation.forbid_cycle(cycle)
         solution = formulation.program.solve(problem.bias_unit, deadline)
-        bound = max(bound, solution.bound)
+        is_exact = not formulation.is_restricted
+        bound = max(bound, solution.bound if is_exact else formulation.program.offset)
         given = set(problem.given) if solution.unsolved else set()
         chosen = [
             index
@@ -55,13 +57,26 @@ def solve(problem: Problem, deadline: float) -> Extraction:
             best = choice
         underpaid = builder.underpaid() - explicit
         explicit |= underpaid
-        if not solution.is_optimal or not (found or underpaid):
-            is_optimal = solution.is_optimal and choice is not None
+        is_done = not (found or underpaid)
+        if is_done or not solution.is_optimal or _is_hopeless(structure, underpaid):
+            ran_out_of_time = not solution.is_optimal
+            is_optimal = is_done and is_exact and solution.is_optimal and choice is not None
             break
     cost = math.fsum(options[index].cost for index in best.values())
     bias = math.fsum(options[index].bias for index in best.values())
     bound = cost if is_optimal else max(0.0, min(bound - bias, cost))
-    return Extraction(best, cost, bound, is_optimal, structure.value)
+    return Extraction(best, cost, bound, is_optimal, ran_out_of_time, structure.value)
+
+
+def _is_hopeless(structure: Structure, values: Collection[int]) -> bool:
+    """A value in very many layouts, not all a step apart, makes a Steiner problem of itself."""
+    options = structure.problem.options
+    layouts = Counter(
+        structure.value[options[next(iter(arcs.values()))].eclass]
+        for arcs in structure.arcs.values()
+        if arcs
+    )
+    return any(layouts[value] > MANY_LAYOUTS for value in values)
 
 
 def _weight(options: list[Option], choice: Choice) -> float:
