@@ -80,7 +80,8 @@ class RuleChecker:
         random = Random(f"{self.seed} {rules[0].name} {only}")
         queries = [query for rule in rules for query in compile_rule(rule)]
         forms = [_Form(Search(query, context, random, only)) for query in queries]
-        while active := [form for form in forms if self._wants_more(form, forms)]:
+        possible = [form for form in forms if form.search.is_possible]
+        while active := [form for form in possible if self._wants_more(form, possible)]:
             form = min(active, key=lambda form: form.search.calls)
             if found := self._try(form, is_small=False):
                 text = self._shrunk(form, found).text
@@ -95,8 +96,6 @@ class RuleChecker:
 
     def _wants_more(self, form: _Form, forms: Sequence[_Form]) -> bool:
         search, is_tested = form.search, any(form.passed for form in forms)
-        if not search.is_possible:
-            return False
         allowance = self.instances * _CALLS_PER_INSTANCE / math.sqrt(len(forms))
         if not is_tested:
             size = len(search.query.sites)

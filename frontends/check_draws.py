@@ -45,7 +45,7 @@ class Style:
     def draw(random: Random, is_small: bool) -> "Style":
         # Equal extents hide shape errors and so show silent ones; distinct ones do the opposite.
         extents = random.choice(
-            [(2,), (2,), (3,), (2, 3, 4, 5), (2, 3, 4, 5), (2, 4, 6), (1, 2, 3), (1, 2, 3, 4)]
+            [(2,), (3,), (2, 3, 4, 5), (2, 3, 4, 5), (4,), (2, 4, 6), (1, 2, 3), (1, 2, 3, 4)]
             if not is_small
             else [(2,), (2,), (1, 2), (2, 3), (1, 2, 3)]
         )
@@ -274,7 +274,9 @@ class Draws:
             return axes
         if len(axes) > 1 and self.chance(0.15):
             return [*axes[:-2], axes[-1], axes[-2]]
-        return self.random.sample(axes, len(axes))
+        # Many ops let only their leading axes move.
+        count = self.random.randint(2, len(axes)) if axes[2:] and self.chance(0.4) else len(axes)
+        return self.random.sample(axes[:count], count) + axes[count:]
 
     def _axes(self, shape: Sizes) -> list[int]:
         rank = len(shape)
@@ -304,6 +306,8 @@ class Draws:
         for _ in range(self.random.choice([0, 1, 1, 1, 1, 1, 2, 2, 3])):
             axis = self.random.randrange(len(sizes) + 1)
             step = self.random.choice(["merge", "merge", "split", "split", "unit", "shuffle"])
+            if step == "split" and (large := [a for a, size in enumerate(sizes) if size > 3]):
+                axis = self.random.choice(large)
             size = sizes[axis] if axis < len(sizes) else 1
             factors = [n for n in range(2, min(size, 16)) if size % n == 0]
             if step == "merge" and len(sizes) > 1:

@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -194,13 +197,16 @@ def _module(case):
             free.append(index)
         outputs.append(output)
     graph.output(tuple(outputs))
-    return fx.GraphModule(root, graph), tuple(inputs), free
+    module = fx.GraphModule(root, graph)
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
+    FakeTensorProp(module, mode).propagate(*inputs)
+    return module, tuple(inputs), free
 
 
 def run_case(case, rules=None):
     """Asserts that optimizing keeps the values, and says whether every permute went."""
     module, inputs, free = _module(case)
-    result = optimize(module, inputs, rules=rules, free_outputs=free)
+    result = optimize(module, rules=rules, free_outputs=free)
     with warnings.catch_warnings(action="ignore"):
         expected, found = list(module(*inputs)), list(result.model(*inputs))
     for index, order in result.output_orders.items():
