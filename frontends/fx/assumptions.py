@@ -29,8 +29,8 @@ def without_needless_guards(
 
 def takes_all(arguments: Mapping[str, Any]) -> bool:
     """Whether these are the arguments of a slice that is whole at any size."""
-    start, end, step = (arguments.get(name, "absent") for name in ("start", "end", "step"))
-    if any(isinstance(bound, torch.SymInt) for bound in (start, end, step)):
+    start, end, step = (arguments.get(name) for name in ("start", "end", "step"))
+    if not all(bound is None or type(bound) is int for bound in (start, end, step)):
         return False
     return start in (None, 0) and end in (None, _END) and step == 1
 
@@ -49,8 +49,8 @@ def of_cut(arguments: Mapping[str, Any]) -> list[Any]:
     bounds = [abs(b) for b in map(arguments.get, ("start", "end")) if type(b) is int and b != _END]
     found = []
     for size in [sizes[axis]] if sizes and isinstance(axis, int) else sizes:
-        if isinstance(size, torch.SymInt) and size.node.hint is not None:
-            expression, hint = size.node.expr, size.node.hint
+        if isinstance(size, torch.SymInt) and isinstance(hint := size.node.hint, int):
+            expression = size.node.expr
             found.append(expression >= max(n for n in (0, 2, *bounds) if n <= hint))
             found += [expression <= n for n in bounds if n > hint]
     return found

@@ -211,7 +211,7 @@ class _Lowering:
         return str(getattr(node.target, "__name__", node.target))
 
     def _type(self, node: fx.Node) -> Type:
-        value = self.values.get(node)
+        value: Any = self.values.get(node)
         type = self.symbols.type(value)
         if self.result.is_edge and type != UNKNOWN:
             # A runtime's kernels need the dim orders of their operands to agree.

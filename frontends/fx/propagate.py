@@ -31,6 +31,9 @@ from rewrite_engine.frontends.fx.shells import shell_of
 _TORCH_MODULES = ("torch", "_operator", "builtins")
 _STRIDE_METHODS = {"stride", "is_contiguous", "storage_offset", "data_ptr", "untyped_storage"}
 
+_Seen = tuple[Any, dict[str, Any] | None, Any]
+"""An op that ran, its arguments by name, and its result."""
+
 
 class _Recorder(TorchDispatchMode):
     """Sees composite ops whole, provided that autograd is out of the way."""
@@ -38,9 +41,9 @@ class _Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, shapes: ShapeEnv) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self.shapes = shapes
-        self.seen: list[tuple[Any, dict[str, Any] | None, Any]] = []
+        self.seen: list[_Seen] = []
         self._wholes: list[tuple[torch.Tensor, torch.Tensor]] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -123,7 +126,7 @@ def _symbolic(example: Any, mode: FakeTensorMode, widens_batch: bool) -> Any:
     shape = [2 if widens_batch and (i, n) == (0, 1) else n for i, n in enumerate(example.shape)]
     with FakeTensorMode():
         like = torch.empty(shape, dtype=example.dtype, device=example.device)
-    context = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * len(shape))
+    context: Any = StatelessSymbolicContext(dynamic_sizes=[DimDynamic.DYNAMIC] * len(shape))
     return mode.from_tensor(like, symbolic_context=context)
 
 
@@ -223,7 +226,7 @@ def _reshapes_in_place(node: fx.Node, value: Any) -> bool:
 
 
 def _interpret(
-    node: fx.Node, graph: Annotated, given: dict[fx.Node, Any], seen: list[Any], result: Any
+    node: fx.Node, graph: Annotated, given: dict[fx.Node, Any], seen: list[_Seen], result: Any
 ) -> None:
     """Notes the one ATen op that a Python call came to, or else what it was seen to do."""
     is_torchs = _is_torchs_own(node, graph.module)
@@ -232,7 +235,7 @@ def _interpret(
         op = torch.ops.aten.contiguous.default
         graph.calls[node] = Call(op, {"self": node.args[0], "memory_format": None})
         return
-    if is_torchs and len(seen) == 1 and (call := _as_call(node, given, *seen[0], result)):
+    if is_torchs and len(seen) == 1 and (call := _as_call(node, given, seen[0], result)):
         graph.calls[node] = call
         return
     # Python code may hand back its operand for some strides and a copy for others.
@@ -267,9 +270,8 @@ def _is_torchs_own(node: fx.Node, module: fx.GraphModule) -> bool:
     return node.op == "call_method" or home.partition(".")[0] in _TORCH_MODULES
 
 
-def _as_call(
-    node: fx.Node, given: dict[fx.Node, Any], op: Any, arguments: Any, returned: Any, result: Any
-) -> Call | None:
+def _as_call(node: fx.Node, given: dict[fx.Node, Any], seen: _Seen, result: Any) -> Call | None:
+    op, arguments, returned = seen
     if arguments is None or list(map(id, _flat(returned))) != list(map(id, _flat(result))):
         return None
     # Two nodes may have one fake value, as a tensor and its `contiguous()` do.

@@ -41,6 +41,11 @@ class Source(NamedTuple):
     factor: int
     offset: int
 
+    @property
+    def hint(self) -> int:
+        size: Any = self.value.node.hint
+        return (int(size) - self.offset) // self.factor
+
 
 class Symbols:
     """The symbolic sizes of one graph. Only those that its inputs determine are known."""
@@ -86,9 +91,7 @@ class Symbols:
             or not all(map(self.is_computable, factors))
         ):
             coefficient, factors = 1, (expression,)
-        hints = {
-            s: (int(o.value.node.hint) - o.offset) // o.factor for s, o in self.sources.items()
-        }
+        hints = {symbol: source.hint for symbol, source in self.sources.items()}
         symbols = []
         for factor in factors:
             base, power = factor.as_base_exp()

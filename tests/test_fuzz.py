@@ -1,0 +1,102 @@
+"""Random programs against their optimized forms. FUZZ_EXAMPLES and FUZZ_SEED make a long run."""
+
+import contextlib
+import os
+import random
+import re
+
+import pytest
+from fuzzing import recipes, routes
+from fuzzing.cases import Untraceable, cases, new_case, try_case
+from fuzzing.generator import Generator
+from fuzzing.programs import Step
+from hypothesis import HealthCheck, given, reject, seed, settings
+
+from rewrite_engine import RewriteError, api
+from rewrite_engine.frontends.fx import effects, folding, modules, outputs, spelling
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
+SEED = int(os.environ.get("FUZZ_SEED", "0"))
+
+
+@pytest.mark.parametrize("route", routes.SHARES, ids=lambda route: route.__name__)
+def test_no_program_is_changed_for_the_worse(route):
+    share = routes.SHARES[route] / sum(routes.SHARES.values())
+
+    @seed(SEED)
+    @settings(
+        max_examples=max(round(EXAMPLES * share), 3),
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases(route))
+    def trial(case):
+        try:
+            try_case(case)
+        except Untraceable:
+            reject()
+
+    trial()
+
+
+def test_the_generator_calls_every_op_that_has_a_description():
+    def name(op):
+        return spelling.RESPELLED.get(op, op)
+
+    descriptions = api.rule_set(None).descriptions
+    missing = {name(op) for op, found in descriptions.items() if any(d.roles for d in found)}
+    missing -= {"pointwise", "per_tensor", *(op for op, _ in recipes.pointwise_ops())}
+    assert len(missing) > 80
+    for number in range(20_000):
+        steps = Generator(random.Random(number).randrange, False).run().values.values()
+        missing -= {name(step.op) for step in steps if isinstance(step, Step)}
+        if not missing:
+            break
+    assert not missing
+
+
+def first_catch(recipe, extra_rules=()):
+    """What the checks say of the first program that they fail."""
+    for number in range(300):
+        case = new_case(random.Random(number).randrange, routes.by_hand, [recipe])
+        case.options["rules"] = ["layout", *extra_rules]
+        try:
+            with contextlib.suppress(Untraceable):
+                try_case(case)
+        except (AssertionError, RewriteError, RuntimeError) as error:
+            return str(error)
+    return "nothing was caught"
+
+
+WRONG_RULES = {
+    "rule a: permute(x, p) => x if permuted(shape(x), p) == shape(x)": recipes.copies,
+    "rule a: permute(x, p) => view(x, permuted(shape(x), p))": recipes.arithmetic,
+    "rule a: constant_pad_nd(x, n, _) => constant_pad_nd(x, n, 0)\n"
+    "cost constant_pad_nd(_, _, 0) = 0": recipes.pad,
+    "op cumsum | softmax | log_softmax(self: tensor, dim: fixed)": recipes.along_axis,
+    "op tril | triu(self: tensor)": recipes.spread,
+}
+
+
+@pytest.mark.parametrize("text", WRONG_RULES)
+def test_a_wrong_rule_or_description_is_caught(text, tmp_path):
+    path = tmp_path / "wrong.rules"
+    path.write_text(f"version 1\n{text}\n")
+    assert "values differ" in first_catch(WRONG_RULES[text], [path])
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "wrong", "recipe", "complaint"),
+    [
+        (outputs, "_is_foreign", lambda *_: False, recipes.copies, "shares memory"),
+        (outputs, "_with_strides", lambda _, new, *rest: new, recipes.copies, "contiguous"),
+        (effects, "written_by", lambda *_: [], recipes.write, "differ|changed"),
+        (modules, "private_copies", lambda *_: {}, recipes.write, "caller's model changed"),
+        (folding, "_stored_form", lambda t: t.flip(-1), recipes.arithmetic, "values differ"),
+    ],
+    ids=["aliasing", "strides", "mutation", "buffers", "folding"],
+)
+def test_a_fault_in_the_frontend_is_caught(owner, name, wrong, recipe, complaint, monkeypatch):
+    monkeypatch.setattr(owner, name, wrong)
+    assert re.search(complaint, first_catch(recipe))
