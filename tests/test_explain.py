@@ -7,8 +7,7 @@ import torch
 from rule_helpers import traced, write
 from torch import nn
 
-from rewrite_engine import Limits, OpPattern, OpStep, OptionError, Rule, Var
-from rewrite_engine.api_explain import explain
+from rewrite_engine import Limits, OpPattern, OpStep, OptionError, Rule, Var, explain
 
 x = Var("x")
 

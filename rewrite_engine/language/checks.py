@@ -22,7 +22,7 @@ from rewrite_engine.language.patterns import (
     walk,
 )
 from rewrite_engine.language.registry import FUNCTIONS, ROLES
-from rewrite_engine.language.rule import Description, Rule, RuleSet, did_you_mean
+from rewrite_engine.language.rule import Description, Rule, RuleSet, always_bound, did_you_mean
 
 SINGLE_USER = "single_user"
 
@@ -97,7 +97,7 @@ class Checker:
             raise RuleError(f"a pattern cannot compute `{show(pattern)}`; use a condition")
         if isinstance(pattern, Star) and not isinstance(pattern.item, Var):
             raise RuleError("`*` in a pattern takes a variable")
-        if hasattr(pattern, "__array__") and getattr(pattern, "ndim", 0):
+        if hasattr(pattern, "__array__") and getattr(pattern, "shape", None):
             raise RuleError("a pattern cannot hold a tensor; bind a variable and constrain it")
         if not isinstance(pattern, OpPattern):
             return pattern
@@ -113,8 +113,8 @@ class Checker:
             kwargs={key: self._pattern(value, reused) for key, value in pattern.kwargs.items()},
             is_open=pattern.is_open or pattern.name in reused,
         )
-        if checked.repeat and (not checked.args or isinstance(checked.args[0], Star)):
-            raise RuleError("an optional or repeated op needs a first argument", pattern.location)
+        if checked.repeat:
+            _check_step(checked)
         for name in checked.op:
             if not self.is_family(name):
                 self._call(name, checked, is_built=False)
@@ -141,14 +141,14 @@ class Checker:
 
     def _function(self, call: Call) -> None:
         home = str(getattr(call.function, "__module__", ""))
+        is_users = not home.startswith("rewrite_engine.")
         if "{" in call.spelling:
             for operand in call.args:
                 _refuse_op(operand)
-        elif call.location and not home.startswith("rewrite_engine."):
+        elif call.location and is_users and self.dialect.op_name(call.spelling):
             # Functions come before ops, so this one would change what other files mean.
-            if self.dialect.op_name(call.spelling):
-                message = f"`{call.spelling}` is an op, and also a function that {home} registers"
-                raise RuleError(f"{message}; give the function another name", call.location)
+            message = f"`{call.spelling}` is an op, and also a function that {home} registers"
+            raise RuleError(f"{message}; give the function another name", call.location)
         _check_call(call)
 
     def _call(self, name: str, call: OpPattern, is_built: bool) -> None:
@@ -199,12 +199,24 @@ def _needs_role(parameter: Parameter, description: Description) -> bool:
     return parameter.is_axis or (parameter.is_tensor and ANY_TENSOR not in description.roles)
 
 
+def _check_step(step: OpPattern) -> None:
+    if not step.args or not isinstance(step.args[0], Var | OpPattern | Chain):
+        message = "an optional or repeated op needs a variable or an op as its first argument"
+        raise RuleError(message, step.location)
+    for part in walk((step.args[1:], (*step.kwargs.values(),))):
+        if isinstance(part, OpPattern) and part.repeat:
+            message = "optional and repeated ops nest through their first arguments only"
+            raise RuleError(message, part.location)
+
+
 def _reused_ops(rule: Rule) -> set[str]:
     """The matched ops that the rule builds again, and so with the arguments that they had."""
     matched = {p.name: p for p in walk((rule.roots, rule.given)) if isinstance(p, OpPattern)}
     uses = [part for part in walk((rule.output, *rule.clauses)) if reuses_op(part)]
+    certain = always_bound((rule.roots, rule.given))
     for use in uses:
-        if use.op.name in matched and matched[use.op.name].repeat:
+        op = matched.get(use.op.name)
+        if op is not None and (op.repeat or op.name not in certain):
             message = f"`{use.op.name}` may be skipped, and then there is no op to build again"
             raise RuleError(message, use.location)
     return {use.op.name for use in uses}

@@ -20,6 +20,7 @@ from rewrite_engine.language.patterns import (
     mapped,
     names,
     normalised,
+    parts,
     reuses_op,
     show,
     variables,
@@ -97,13 +98,14 @@ class Rule:
             raise self.error("a pattern must be an op, or a variable of a `given` op")
         for root in self.roots:
             if isinstance(root, Var):
-                self._require(root, names(tuple(anchors)))
-        joined, apart = set(names(anchors[0])), anchors[1:]
-        while near := [p for p in apart if joined.intersection(names(p))]:
-            joined.update(names(tuple(near)))
+                self._require(root, always_bound(tuple(anchors)))
+        joined, apart = always_bound(anchors[0]), anchors[1:]
+        while near := [p for p in apart if joined & always_bound(p)]:
+            joined |= always_bound(tuple(near))
             apart = [p for p in apart if p not in near]
         if apart:
-            raise self.error(f"`{show(apart[0])}` shares no variable with the rest of the pattern")
+            message = f"`{show(apart[0])}` shares no variable with the rest of the pattern"
+            raise self.error(f"{message}, those of steps that may be skipped aside")
 
     def _clause(self, clause: Any, bound: list[str]) -> Any:
         if callable(clause):
@@ -152,6 +154,17 @@ class Rule:
         return f"{'replace' if self.replace else 'rule'} {self.name}: {text}"
 
 
+def always_bound(pattern: Any) -> set[str]:
+    """The variables that have a value even where every optional step is skipped."""
+    if not isinstance(pattern, OpPattern | Chain | tuple):
+        return set(names(pattern))
+    inner = (
+        pattern.args[:1] if isinstance(pattern, OpPattern) and pattern.repeat else parts(pattern)
+    )
+    own = {pattern.name} if isinstance(pattern, OpPattern) and pattern.name else set()
+    return own.union(*map(always_bound, inner))
+
+
 def _swapped(roots: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, Any]:
     """The outputs as patterns and the roots as outputs. Constraints and reused ops cross over."""
     constrained = {v.name: v for v in variables(roots) if v.is_constrained}
@@ -164,7 +177,7 @@ def _swapped(roots: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, Any
         return constrained.get(part.name, part) if isinstance(part, Var) else part
 
     def as_output(part: Any) -> Any:
-        if isinstance(part, OpPattern) and part.name in reused:
+        if isinstance(part, OpPattern) and part.name and part.name in reused:
             return part.changed(op=Var(part.name), name=None)
         return part
 
