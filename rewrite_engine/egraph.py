@@ -143,9 +143,8 @@ class EGraph:
         self._key_widths.add(len(key))
         table, row = f"asked{len(key)}_", " ".join(f"i{i}_" for i in range(len(key)))
         self.declare_table(table, ["i64"] * len(key))
-        self.declare(
-            f'(rule (({table} {row})) ((question (vec-of {row}))) :ruleset ask :name "ask{len(key)}")'
-        )
+        action = f"(question (vec-of {row}))"
+        self.declare(f'(rule (({table} {row})) ({action}) :ruleset ask :name "ask{len(key)}")')
         return inserting(f"({table} {' '.join(key)})")
 
     def add_row(self, table: str, row: tuple[int, ...]) -> None:

@@ -136,7 +136,7 @@ class _Search:
         return pending
 
     def stop_prolific_rules(self, pending: Counter[str], room: int) -> None:
-        """Rules among conversions alone match often but add little; `Limits.layouts` bounds them."""
+        """Rules among conversions match often but add little; `Limits.layouts` bounds those."""
         for name, count in pending.items():
             if count < max(_PROLIFIC, room // 4):
                 continue

@@ -32,18 +32,16 @@ def is_moved(f: Term) -> bool:
 @needs_context
 def lifted(context: Context, result: Term, f: Term, p: Permutation) -> Value | None:
     """`permute(result, p)`."""
-    frame = _frame(context, result, f)
-    moved = frame and _following(context, f, frame, frame.results[_index(result, f)], p)
-    return moved and view(_item(moved, result, f), permuted(result.shape, p))
+    moved = _moved(context, result, f, None, p)
+    return view(_item(moved, result, f), permuted(result.shape, p)) if moved else None
 
 
 @register
 @needs_context
 def sunk(context: Context, result: Term, f: Term, x: Hole, p: Permutation) -> Value | None:
     """`result`, computed from `permute(x, p)`."""
-    frame = _frame(context, result, f)
-    moved = frame and _following(context, f, frame, frame.operands[x.index], p)
-    return moved and _restored(moved, result, f)
+    moved = _moved(context, result, f, x, p)
+    return _restored(moved, result, f) if moved else None
 
 
 @register
@@ -52,9 +50,8 @@ def lifted_across(
     context: Context, result: Term, f: Term, shape: Shape, p: Permutation
 ) -> Value | None:
     """`permute(view(result, shape), p)`."""
-    frame = _frame(context, result, f)
-    moved = frame and _across(context, f, frame, frame.results[_index(result, f)], shape, p)
-    return moved and view(_item(moved, result, f), permuted(shape, p))
+    moved = _moved(context, result, f, None, p, shape)
+    return view(_item(moved, result, f), permuted(shape, p)) if moved else None
 
 
 @register
@@ -63,9 +60,8 @@ def sunk_across(
     context: Context, result: Term, f: Term, x: Hole, shape: Shape, p: Permutation
 ) -> Value | None:
     """`result`, computed from `permute(view(x, shape), p)`."""
-    frame = _frame(context, result, f)
-    moved = frame and _across(context, f, frame, frame.operands[x.index], shape, p)
-    return moved and _restored(moved, result, f)
+    moved = _moved(context, result, f, x, p, shape)
+    return _restored(moved, result, f) if moved else None
 
 
 @register
@@ -105,12 +101,25 @@ def _remembered(context: Context, function: Any, f: Term, *args: Any, key: Any =
 
 def _described_frame(f: Term, context: Context) -> Frame | None:
     description = context.description(f)
-    return description and build_frame(f, description)
+    return build_frame(f, description) if description else None
 
 
 def _frame(context: Context, result: Term, f: Term) -> Frame | None:
     frame: Frame | None = _remembered(context, _described_frame, f, context)
     return None if result.type.items else frame
+
+
+def _moved(
+    context: Context, result: Term, f: Term, x: Hole | None, p: Permutation, shape: Shape = ()
+) -> Moved | None:
+    """`f` where its operand `x`, or else `result`, is viewed as `shape` and permuted by `p`."""
+    frame = _frame(context, result, f)
+    if frame is None:
+        return None
+    member = frame.results[_index(result, f)] if x is None else frame.operands[x.index]
+    if shape:
+        return _across(context, f, frame, member, shape, p)
+    return _following(context, f, frame, member, p)
 
 
 def _index(result: Term, f: Term) -> int:

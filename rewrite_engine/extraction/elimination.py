@@ -5,6 +5,7 @@ length, where the simplex method takes the square, and it does not mind a fracti
 """
 
 import heapq
+import itertools
 import math
 import time
 from collections import defaultdict
@@ -26,7 +27,7 @@ class _Table(NamedTuple):
 def eliminate(matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float) -> Any:
     """The optimal values, or `None`. A row with an upper bound says "exactly one of these"."""
     starts, columns, signs = matrix.indptr.tolist(), matrix.indices.tolist(), matrix.data.tolist()
-    rows = [slice(start, end) for start, end in zip(starts, starts[1:], strict=False)]
+    rows = [slice(start, end) for start, end in itertools.pairwise(starts)]
     is_exact = np.isfinite(upper).tolist()
     # A choice's states are the columns of an exact row, or else one column and its absence.
     states = [columns[row] for row, exact in zip(rows, is_exact, strict=True) if exact]
@@ -61,13 +62,13 @@ def eliminate(matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float) 
     for choice in order:
         if time.monotonic() > deadline:
             return None
-        scope = sorted({c for table in buckets[choice] for c in table.choices})
-        total = sum(
-            table.costs.reshape([sizes[c] if c in table.choices else 1 for c in scope])
+        joint = sorted({c for table in buckets[choice] for c in table.choices})
+        total: Any = sum(
+            table.costs.reshape([sizes[c] if c in table.choices else 1 for c in joint])
             for table in buckets[choice]
         )
         buckets[choice].clear()
-        axis, rest = scope.index(choice), tuple([c for c in scope if c != choice])
+        axis, rest = joint.index(choice), tuple([c for c in joint if c != choice])
         best.append((choice, rest, total.argmin(axis).astype(np.uint32)))
         if rest:
             buckets[min(rest, key=turn.__getitem__)].append(_Table(rest, total.min(axis)))

@@ -19,6 +19,7 @@ ONE = -1
 
 _BATCH = 4000
 """Variables to a solver call: each call has a price, and so has each variable beyond linear."""
+_STEPS_WHEN_LONG = 500
 _TOLERANCE = 1e-6
 
 
@@ -119,15 +120,16 @@ def _batches(matrix: Any) -> list[tuple[Any, Any]]:
 
 def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
     """Tries the methods in the order that is quickest for a program of this size."""
-    is_long = len(batch.costs) > 2 * _BATCH
-    if is_long and (answer := _eliminated(batch, deadline)):
-        return answer
     everything = np.ones(len(batch.costs))
-    relaxed = _highs(batch, everything, deadline, is_integer=False)
-    if relaxed.is_optimal and np.abs(relaxed.values - relaxed.values.round()).max() < _TOLERANCE:
+    # Each step of the simplex method costs a long program its whole length.
+    steps = _STEPS_WHEN_LONG if len(batch.costs) > 2 * _BATCH else None
+    relaxed = _highs(batch, everything, deadline, is_integer=False, steps=steps)
+    if _is_integral(relaxed):
         return relaxed
-    if not is_long and (answer := _eliminated(batch, deadline)):
-        return answer
+    if (values := eliminate(*batch, deadline)) is not None:
+        return _Answer(values, float(values @ batch.costs), True)
+    if steps and _is_integral(relaxed := _highs(batch, everything, deadline, is_integer=False)):
+        return relaxed
     # A good answer first, among what the relaxation uses, in case the best takes too long.
     promising = familiar | (relaxed.values > _TOLERANCE if relaxed.is_optimal else False)
     halfway = (time.monotonic() + deadline) / 2
@@ -138,13 +140,17 @@ def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
     return _Answer(start if values is None else values, max(bound, relaxed.bound), is_optimal)
 
 
-def _eliminated(batch: _Batch, deadline: float) -> _Answer | None:
-    values = eliminate(*batch, deadline)
-    return None if values is None else _Answer(values, float(values @ batch.costs), True)
+def _is_integral(answer: _Answer) -> bool:
+    return answer.is_optimal and np.abs(answer.values - answer.values.round()).max() < _TOLERANCE
 
 
 def _highs(
-    batch: _Batch, ceilings: Any, deadline: float, is_integer: bool, start: Any = None
+    batch: _Batch,
+    ceilings: Any,
+    deadline: float,
+    is_integer: bool,
+    start: Any = None,
+    steps: int | None = None,
 ) -> _Answer:
     seconds = deadline - time.monotonic()
     if seconds <= 0:
@@ -155,6 +161,8 @@ def _highs(
     options = {"output_flag": False, "time_limit": seconds, "parallel": "off"}
     for name, value in (options | {"mip_rel_gap": 0.0, "mip_abs_gap": 1e-3}).items():
         solver.setOptionValue(name, value)
+    if steps is not None:
+        solver.setOptionValue("simplex_iteration_limit", steps)
     solver.passModel(
         *(width, height, matrix.nnz, highspy.MatrixFormat.kRowwise),
         *(highspy.ObjSense.kMinimize, 0.0, costs, np.zeros(width), ceilings),

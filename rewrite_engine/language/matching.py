@@ -129,10 +129,11 @@ def _match_positions(
         for name, wanted in zip(names, patterns, strict=True)
     ]
     yield from unify_items(patterns, values, {})
-    if len(values) > 1 and commutes(term, context):
-        # A number moves to the front only for a pattern that has a literal there.
-        if isinstance(values[1], Value) or not isinstance(patterns[0], Var):
-            yield from unify_items(patterns, [values[1], values[0], *values[2:]], {})
+    if len(values) < 2 or not commutes(term, context):
+        return
+    # A number moves to the front only for a pattern that has a literal there.
+    if isinstance(values[1], Value) or not isinstance(patterns[0], Var):
+        yield from unify_items(patterns, [values[1], values[0], *values[2:]], {})
 
 
 def commutes(term: Term, context: Context) -> bool:

@@ -1,0 +1,124 @@
+"""Limits, scale, repeatability and threads."""
+
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from graphs import captured, nchw, nhwc, op_names, optimized
+
+from benchmarks import large_graphs
+from rewrite_engine import Limits, OpPattern, OptionError, Rule, Var, optimize
+
+x, y, z = map(Var, "xyz")
+
+
+def add(a, b):
+    return OpPattern("add", a, b)
+
+
+def chain(x):
+    x = nchw(x)
+    for _ in range(30):
+        x = x.sin()
+    return nhwc(x)
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"),
+    [
+        (Limits(iterations=2), "iteration_limit"),
+        (Limits(nodes=40), "node_limit"),
+        (Limits(seconds=0), "time_limit"),
+    ],
+)
+def test_a_limit_stops_the_search_and_the_report_says_which(limits, reason):
+    report = optimized(chain, torch.randn(2, 3, 5, 4), limits=limits).report
+    assert (report.stop_reason, report.after.permutes) == (reason, 2)
+    assert report.after.cost <= report.before.cost
+
+
+@pytest.mark.parametrize("rank", [5, 6])
+def test_a_ladder_stops_at_the_layout_limit_and_starves_nothing_else(rank):
+    def function(a, b):
+        for rung in range(4):
+            a = a + a.permute([1, 0, *range(2, rank)] if rung % 2 else [*range(1, rank), 0])
+        return a, chain(b)
+
+    report = optimized(function, torch.randn((2,) * rank), torch.randn(2, 3, 5, 4)).report
+    assert report.stop_reason == "layout_limit"
+    assert report.after.permutes <= 4
+
+
+def test_a_prolific_rule_is_stopped_and_starves_nothing_else():
+    def function(a, b):
+        total = a
+        for _ in range(12):
+            a = a.sin()
+            total = total + a
+        return total, chain(b)
+
+    rules = ["layout", Rule("associate", add(add(x, y), z), add(x, add(y, z)))]
+    inputs = torch.randn(3), torch.randn(2, 3, 5, 4)
+    report = optimized(function, *inputs, rules=rules, limits=Limits(nodes=2000, seconds=8)).report
+    assert report.stopped_rules == ["associate"]
+    assert report.after.permutes == 0
+
+
+@pytest.mark.parametrize("kind", ["pointwise", "cat", "users"])
+def test_thousands_of_nodes_need_no_recursion(kind):
+    module, inputs = large_graphs.KINDS[kind](2500)
+    result = optimize(module)
+    assert (result.report.stop_reason, result.report.optimal) == ("saturated", True)
+    assert "permute" not in op_names(result.model)
+    torch.testing.assert_close(result.model(*inputs), module(*inputs))
+
+
+def test_several_threads_at_once_give_one_result():
+    graphs = [captured(chain, torch.randn(2, 3, 5, 4)) for _ in range(6)]
+    with ThreadPoolExecutor(3) as pool:
+        codes = set(pool.map(lambda graph: optimize(graph).model.code, graphs))
+    assert codes == {optimize(graphs[0]).model.code}
+    assert gc.isenabled()
+
+
+def test_the_hash_seed_changes_nothing():
+    script = (
+        "from benchmarks.large_graphs import transformer; from rewrite_engine import optimize;"
+        "print(optimize(transformer(200)[0], rules=['layout', 'matmul']).model.code)"
+    )
+    root = os.path.dirname(os.path.dirname(__file__))
+    codes = {
+        subprocess.run(
+            [sys.executable, "-c", script],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+            cwd=root,
+            capture_output=True,
+            check=True,
+        ).stdout
+        for seed in ("1", "2")
+    }
+    assert len(codes) == 1
+    assert b"def forward" in codes.pop()
+
+
+@pytest.mark.parametrize("limit", [{"seconds": -1}, {"seconds": float("nan")}, {"nodes": 1.5}])
+def test_a_senseless_limit_is_refused(limit):
+    with pytest.raises(OptionError, match=f"limit `{next(iter(limit))}` must be"):
+        Limits(**limit)
+
+
+@pytest.mark.parametrize("price", [-1, float("nan"), "cheap"])
+def test_a_senseless_cost_is_refused(price):
+    with pytest.raises(OptionError, match=rf"gave {price!r} for permute"):
+        optimize(captured(nchw, torch.randn(2, 3, 5, 4)), cost=lambda term: price)
+
+
+def test_a_cost_function_steers_extraction():
+    def cost(term):
+        return 1e9 if term.name == "sin" and term.shape[-1] == 4 else None
+
+    assert optimized(chain, torch.randn(2, 3, 5, 4), cost=cost).report.after.permutes == 2

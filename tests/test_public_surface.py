@@ -1,0 +1,98 @@
+"""What is promised to users. A name may be added here, but none may change or go."""
+
+import ast
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from graphs import captured, nchw
+
+import rewrite_engine
+from rewrite_engine import cli
+from rewrite_engine.frontends.executorch import RewritePass
+from rewrite_engine.language.registry import FUNCTIONS, ROLES
+from rewrite_engine.rules import SETS
+
+ROOT = Path(__file__).parent.parent
+PINNED = json.loads((ROOT / "tests" / "public_surface.json").read_text())
+
+
+def signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def outline(value):
+    if isinstance(value, dict):
+        return {key: outline(item) for key, item in value.items()}
+    return list(map(outline, value)) if isinstance(value, list) else type(value).__name__
+
+
+def surface():
+    public = {name: getattr(rewrite_engine, name) for name in rewrite_engine.__all__}
+    errors = [n for n, v in public.items() if inspect.isclass(v) and issubclass(v, Exception)]
+    received = ["Report", "Result", "Term", "TracedFunction", "Value"]
+    called = {n: v for n, v in public.items() if n not in errors + received}
+    report = rewrite_engine.optimize(captured(nchw, torch.randn(2, 3, 5, 4))).report
+    fields = json.loads(report.to_json())
+    fields["rules"] = fields["rules"]["undo_permute"]
+    return {
+        "errors": errors,
+        "names": rewrite_engine.__all__,
+        "signatures": {n: signature(v) for n, v in (called | {"RewritePass": RewritePass}).items()},
+        "commands": {
+            name: [flag for parameter in command.params for flag in parameter.opts]
+            for name, command in typer.main.get_command(cli.app).commands.items()
+        },
+        "report": outline(fields),
+        "sets": list(SETS),
+        "roles": sorted(ROLES),
+        "functions": {
+            name: signature(entry.function)
+            for name, entry in sorted(FUNCTIONS.items())
+            if entry.function.__module__.startswith("rewrite_engine.")
+        },
+    }
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert surface() == PINNED
+
+
+def test_every_error_is_a_rewrite_error():
+    for name in PINNED["errors"]:
+        assert issubclass(getattr(rewrite_engine, name), rewrite_engine.RewriteError)
+
+
+def test_every_public_name_and_flag_is_in_the_manual():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    flags = [f for flags in PINNED["commands"].values() for f in flags if f.startswith("--")]
+    assert [name for name in PINNED["names"] + flags if name not in manual] == []
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [
+        ("rewrite_engine", ("torch", "rewrite_engine.frontends", "rewrite_engine.rules", "egglog")),
+        ("rules", ("torch", "rewrite_engine.frontends", "egglog")),
+    ],
+)
+def test_only_the_api_and_the_command_line_wire_the_folders_together(folder, forbidden):
+    crossing = {
+        path.stem
+        for path in (ROOT / folder).rglob("*.py")
+        if any(name.startswith(forbidden) for name in imports(path))
+    }
+    wiring = {name for name in crossing if name.startswith(("api", "cli", "__init__"))}
+    assert crossing - wiring == ({"egraph"} if folder == "rewrite_engine" else set())
