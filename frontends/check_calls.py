@@ -15,6 +15,7 @@ from rewrite_engine.frontends.fx.dialect import plain
 from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.patterns import WILDCARD, OpPattern, Star, Var
 from rewrite_engine.language.rule import RuleSet
+from rewrite_engine.sizes import hint
 from rewrite_engine.terms import Value
 
 _KEEP_HINT = 0.9
@@ -103,7 +104,7 @@ class CallMaker:
             raise IllTyped("no overload takes these arguments")
         parameters = schemas.parameters(op)
         for part in wanted.values():
-            self.draws.operands += [value.shape for value in self._known_tensors(part)]
+            self.draws.operands += [tuple(map(hint, v.shape)) for v in self._known_tensors(part)]
         arguments = {}
         # Tensors come first, since the other arguments speak of their axes.
         for key, default, *_ in sorted(parameters, key=lambda parameter: not parameter.is_tensor):

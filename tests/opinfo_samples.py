@@ -57,7 +57,8 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        if schemas.name_of(op) == self.name:
+        # Fake tensors cannot follow a `narrow` whose start is a tensor.
+        if schemas.name_of(op) == self.name and op is not aten.narrow.Tensor:
             tensors = _tensors((args, kwargs, result))
             arguments = schemas.bind(schemas.parameters(op), args, kwargs)
             is_plain = all(t.layout == torch.strided and t.numel() < MAX_ELEMENTS for t in tensors)
@@ -93,13 +94,14 @@ def calls_of(name):
     for info, function in _functions().get(_stem(name), ()):
         dtypes = info.supported_dtypes("cpu")
         dtype = next((d for d in (torch.float32, torch.int64, torch.bool) if d in dtypes), None)
-        wants_grad = is_backward and info.supports_autograd
+        wants_grad = is_backward and info.supports_autograd and "backward" not in info.name
         for sample in info.sample_inputs("cpu", dtype, requires_grad=wants_grad) if dtype else ():
             # Inference mode shows a composite op whole; without it, its parts show.
             for mode in (torch.inference_mode(), contextlib.nullcontext()):
                 with warnings.catch_warnings(action="ignore"), mode, recorder:
                     result = function(sample.input, *sample.args, **sample.kwargs)
-                    if wants_grad and getattr(result, "requires_grad", False):
+                    has_graph = wants_grad and not torch.is_inference_mode_enabled()
+                    if has_graph and getattr(result, "requires_grad", False):
                         result.backward(torch.randn_like(result))
     distinct = {str(call): call for call in recorder.calls}
     return [pytree.tree_map_only(torch.Tensor, _fresh, call) for call in distinct.values()]
