@@ -28,6 +28,8 @@ MAX_ELEMENTS = 30_000
 # What sets an ATen op's name apart from that of the public function that calls it.
 _AFFIXES = re.compile(r"^(_?native_|special_|linalg_|re\w+ion_)|(_backward.*|_kernel|\dd)$")
 _PUBLIC_NAMES = {"_to_copy": "double", "__and__": "__rand__", "__or__": "__ror__"}
+# Fake tensors cannot tell the shapes that these give.
+_CUT_BY_A_TENSOR = (aten.narrow.Tensor, aten.tensor_split.tensor_indices_or_sections)
 
 
 class Call(NamedTuple):
@@ -57,8 +59,7 @@ class _Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
-        # Fake tensors cannot follow a `narrow` whose start is a tensor.
-        if schemas.name_of(op) == self.name and op is not aten.narrow.Tensor:
+        if schemas.name_of(op) == self.name and op not in _CUT_BY_A_TENSOR:
             tensors = _tensors((args, kwargs, result))
             arguments = schemas.bind(schemas.parameters(op), args, kwargs)
             is_plain = all(t.layout == torch.strided and t.numel() < MAX_ELEMENTS for t in tensors)
