@@ -9,6 +9,7 @@ and would take the sixth `join3` for `join36`.
 """
 
 import contextlib
+import itertools
 import os
 import re
 import tempfile
@@ -190,8 +191,7 @@ class EGraph:
     def read(self) -> Contents:
         tables = self._egglog.freeze().functions
         integer = self._egglog.value_to_i64
-        classes: dict[Any, int] = defaultdict()
-        classes.default_factory = classes.__len__  # type: ignore[attr-defined]
+        classes: dict[Any, int] = defaultdict(itertools.count().__next__)
         refs = {integer(row.inputs[0]): classes[row.output] for row in tables["Ref"].rows}
         nodes = []
         for row in tables["Node"].rows:

@@ -13,6 +13,8 @@ from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.terms import Signature, Value
 
+_INTEGERS = frozenset([int])
+
 
 class Key(NamedTuple):
     """What a site contributes to a match. `signature` is the first that gave these bindings."""
@@ -96,9 +98,7 @@ def _identity(value: Any, tensors: list[Value]) -> Hashable:
     if isinstance(value, Value):
         tensors.append(value)
         return value
-    text = repr(value) if type(value) is not tuple or _holds_no_tensor(value) else None
-    return text or tuple([_identity(item, tensors) for item in value])
-
-
-def _holds_no_tensor(items: tuple[Any, ...]) -> bool:
-    return set(map(type, items)) <= {int}
+    if type(value) is not tuple:
+        return repr(value)
+    is_shape = _INTEGERS.issuperset(map(type, value))
+    return value if is_shape else tuple([_identity(item, tensors) for item in value])

@@ -5,7 +5,7 @@ of two tables costs only what has changed in them. Queries share the joins that 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rewrite_engine.egraph import EGraph, Step, inserting
@@ -42,6 +42,15 @@ class _Atom(NamedTuple):
         return f"({self.table} {' '.join(self.variables)})"
 
 
+class _Unfinished(NamedTuple):
+    """A query whose first sites are joined."""
+
+    query: Query
+    columns: dict[str, str]
+    joined: _Atom
+    rest: list[tuple[Site, Slot, tuple[str, ...]]]
+
+
 def value_variable(name: str) -> str:
     """The egglog variable for a rule's variable, whose own name may be any text."""
     return f"v{name.encode().hex()}_"
@@ -69,7 +78,7 @@ class Joins:
         """By number: the table of a query's matches, whose first columns are its key."""
         self._tables: dict[tuple[object, ...], str] = {}
         self._fit_tables: dict[int, str] = {}
-        self._waiting: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._waiting: dict[str, list[_Unfinished]] = defaultdict(list)
         self._matched: set[str] = set()
         self._withdrawn: set[str] = set()
         self._facts: set[str] = set()
@@ -102,38 +111,34 @@ class Joins:
                 columns[operands_variable(site.holder)] = operands
             if site.is_root and query.rule.replace:
                 columns[operands_variable(f"!{site.owner}")] = operands
-        order = _connected_order(variables)
+        plan = [(query.sites[i], slots[i], variables[i]) for i in _connected_order(variables)]
+        self._proceed(_Unfinished(query, columns, self._site(*plan[0]), plan[1:]))
 
-        def site_atom(index: int) -> _Atom:
-            return self._site(query.sites[index], slots[index])._replace(variables=variables[index])
-
-        def extend(joined: _Atom, count: int) -> None:
-            """`joined` holds the first `count` sites."""
-            if count >= len(order) - 1:
-                atoms = [joined, *map(site_atom, order[count:])]
-                self._finish(query, atoms, columns)
-                return
-            later = {name for index in order[count + 1 :] for name in variables[index]}
-            kept = later | set(columns.values()) | set(numbered("k", len(order)))
-            joined = self._join(joined, site_atom(order[count]), kept)
-            # The later sites are joined only once the earlier ones have matched: most never do.
-            if joined.table in self._matched:
-                extend(joined, count + 1)
-            else:
-                self._waiting[joined.table].append(lambda: extend(joined, count + 1))
-
-        extend(site_atom(order[0]), 1)
+    def _proceed(self, unfinished: _Unfinished) -> None:
+        query, columns, joined, rest = unfinished
+        if len(rest) <= 1:
+            self._finish(query, [joined, *[self._site(*entry) for entry in rest]], columns)
+            return
+        later = {name for *_, variables in rest[1:] for name in variables}
+        kept = later | set(columns.values()) | set(numbered("k", len(query.sites)))
+        joined = self._join(joined, self._site(*rest[0]), kept)
+        unfinished = _Unfinished(query, columns, joined, rest[1:])
+        # The later sites are joined only once the earlier ones have matched: most never do.
+        if joined.table in self._matched:
+            self._proceed(unfinished)
+        else:
+            self._waiting[joined.table].append(unfinished)
 
     def extend(self, step: Step) -> bool:
         """Adds the joins that were waiting for this step's matches. True if there were any."""
         ready = [table for table in self._waiting if step.matches.get(table)]
         self._matched.update(name for name, count in step.matches.items() if count)
         for table in ready:
-            for proceed in self._waiting.pop(table):
-                proceed()
+            for unfinished in self._waiting.pop(table):
+                self._proceed(unfinished)
         return bool(ready)
 
-    def _site(self, site: Site, slot: Slot) -> _Atom:
+    def _site(self, site: Site, slot: Slot, variables: tuple[str, ...]) -> _Atom:
         """The e-nodes that fit a site: key, value, operands, and the linked ones of several."""
         count = 0 if slot.wiring.is_unary else len(slot.wiring.links)
         places, links = numbered("ip", count), numbered("link", count)
@@ -147,7 +152,7 @@ class Joins:
         for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
             later = {name for need in needs[index:] for name in need.variables}
             joined = self._join(joined, atom, later | {"k", "v", "a", *links})
-        return joined
+        return joined._replace(variables=variables)
 
     def _join(self, left: _Atom, right: _Atom, kept: set[str]) -> _Atom:
         names = list(dict.fromkeys(left.variables + right.variables))

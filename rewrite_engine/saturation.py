@@ -66,7 +66,10 @@ def saturate(
         search = _Search(egraph, graph, queries, context, describe)
         search.run(limits, deadline)
         search.read_back()
-    return search.result
+    result = search.result
+    # Its parts refer back to it. This frees them now, and leaves the cycle collector nothing.
+    vars(search).clear()
+    return result
 
 
 class _Search:

@@ -112,6 +112,9 @@ class Op:
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The parameters, with `operands` in the places of the tensors."""
+        first = next(iter(self.params), "")
+        if len(operands) == 1 and self.params.get(first) is OPERAND:
+            return {**self.params, first: operands[0]}
         supply = iter(operands)
         return {name: _fill(value, supply) for name, value in self.params.items()}
 
@@ -188,14 +191,19 @@ def split_operands(
 ) -> tuple[dict[str, Any], tuple[Any, ...]]:
     """Parts arguments into an op's parameters and its operands, which are of class `kind`."""
     operands: list[Any] = []
+    params = {name: _split(value, kind, operands) for name, value in arguments.items()}
+    return params, tuple(operands)
 
-    def split(value: Any) -> Any:
-        if isinstance(value, kind):
-            operands.append(value)
-            return OPERAND
-        return tuple([split(item) for item in value]) if isinstance(value, list | tuple) else value
 
-    return {name: split(value) for name, value in arguments.items()}, tuple(operands)
+def _split(value: Any, kind: type[Any], operands: list[Any]) -> Any:
+    if isinstance(value, kind):
+        operands.append(value)
+        return OPERAND
+    if isinstance(value, (list, tuple)):
+        return tuple(
+            [item if type(item) is int else _split(item, kind, operands) for item in value]
+        )
+    return value
 
 
 def is_symbolic(value: Any) -> bool:

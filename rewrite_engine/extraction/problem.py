@@ -114,6 +114,7 @@ class Structure:
             self.entries[own] += [
                 i for i in producers if own not in self.cyclic or own not in self._regions_below(i)
             ]
+        self._implications: dict[tuple[int, int], set[int]] = {}
         self.required = self._required_regions()
 
     def _regions_below(self, index: int) -> set[int]:
@@ -121,31 +122,30 @@ class Structure:
 
     def _required_regions(self) -> set[int]:
         """Regions that every solution computes. Knowing them keeps the relaxation tight."""
-        known: dict[tuple[int, int], set[int]] = {}
-
-        def implied(region: int, depth: int) -> set[int]:
-            if (region, depth) not in known:
-                below = [self._regions_below(entry) for entry in self.entries[region]]
-                known[region, depth] = common(below, depth, look_through_all=True)
-            return known[region, depth]
-
-        def common(below: list[set[int]], depth: int, look_through_all: bool) -> set[int]:
-            shared = set.intersection(*below)
-            if not depth or (not look_through_all and shared in below):
-                return shared
-            skipped = set() if look_through_all else shared
-            return set.intersection(
-                *[own.union(*[implied(r, depth - 1) for r in own - skipped]) for own in below]
-            )
-
         pending = list({self.region[self.value[root]] for root in self.problem.roots})
         required = set(pending)
         while pending:
             below = [self._regions_below(entry) for entry in self.entries[pending.pop()]]
-            found = common(below, _LOOKAHEAD, look_through_all=False) - required
+            found = self._common(below, _LOOKAHEAD, is_outermost=True) - required
             required |= found
             pending += found
         return required
+
+    def _common(self, below: list[set[int]], depth: int, is_outermost: bool = False) -> set[int]:
+        """The regions that are needed whichever of these sets is, looking `depth` regions down."""
+        shared = set.intersection(*below)
+        if not depth or (is_outermost and shared in below):
+            return shared
+        skipped = shared if is_outermost else set()
+        return set.intersection(
+            *[own.union(*[self._implied(r, depth - 1) for r in own - skipped]) for own in below]
+        )
+
+    def _implied(self, region: int, depth: int) -> set[int]:
+        if (region, depth) not in self._implications:
+            below = [self._regions_below(entry) for entry in self.entries[region]]
+            self._implications[region, depth] = self._common(below, depth)
+        return self._implications[region, depth]
 
 
 def _reachable(problem: Problem, usable: Sequence[int]) -> list[int]:

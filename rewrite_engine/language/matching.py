@@ -34,8 +34,11 @@ class Matched(Term):
 
     def __init__(self, signature: Signature, owner: str) -> None:
         op, types, result = signature
-        holes = tuple([Hole(type, owner, i, len(types)) for i, type in enumerate(types)])
-        super().__init__(op, holes, result)
+        if len(types) == 1:
+            holes: tuple[Hole, ...] = (Hole(types[0], owner, 0, 1),)
+        else:
+            holes = tuple([Hole(type, owner, i, len(types)) for i, type in enumerate(types)])
+        Term.__init__(self, op, holes, result)
         self.owner = owner
 
 
