@@ -34,11 +34,8 @@ def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
     # Slots count the outputs that are nodes; positions count the outputs that are the user's.
     slots = iter(range(len(returned)))
     slot_of = [next(slots) if isinstance(value, fx.Node) else None for value in returned]
-    user_slots = [
-        slot
-        for slot, spec in zip(slot_of, signature.output_specs, strict=True)
-        if spec.kind == OutputKind.USER_OUTPUT
-    ]
+    kinds = list(zip(slot_of, [spec.kind for spec in signature.output_specs], strict=True))
+    user_slots = [slot for slot, kind in kinds if kind == OutputKind.USER_OUTPUT]
     free_inputs = chosen(user_inputs, job.free_inputs, "input")
     free_outputs = chosen(user_slots, job.free_outputs, "output")
     if None in free_outputs.values():
@@ -51,6 +48,7 @@ def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
     }
     boundary = Boundary(
         changing=_changing(program, annotated, specs),
+        updates={slot for slot, kind in kinds if slot is not None and kind.name in _UPDATES},
         watched=[node for node in annotated.nodes if node.name in recorded],
         free_inputs=set(free_inputs.values()),
         free_outputs={slot for slot in free_outputs.values() if slot is not None},
@@ -110,7 +108,7 @@ def _assemble(
         return state_dict if spec.target in program.state_dict else constants
 
     _drop_ties(emitted, stored)
-    new_specs = {new: copy.deepcopy(specs[old]) for old, new in emitted.inputs.items()}
+    new_specs = {new: _own(specs[old]) for old, new in emitted.inputs.items()}
     changing = stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}
     copies = private_copies([stored[old] for old in changing], stored.values())
     for old, tensor in stored.items():
@@ -130,8 +128,10 @@ def _assemble(
         store_of(specs[old]).pop(str(specs[old].target), None)
 
     graph = emitted.graph
+    if boundary.watched:
+        _place_in_modules(graph)
     returned = pytree.tree_leaves(graph.output_node().args[0], is_leaf=lambda leaf: leaf is None)
-    output_specs = copy.deepcopy(program.graph_signature.output_specs)
+    output_specs = [_own(spec) for spec in program.graph_signature.output_specs]
     for spec, value in zip(output_specs, returned, strict=True):
         if isinstance(value, fx.Node):
             spec.arg.name = value.name
@@ -154,6 +154,10 @@ def _assemble(
     return result
 
 
+def _own(spec: Any) -> Any:
+    return dataclasses.replace(spec, arg=copy.copy(spec.arg))
+
+
 def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
     """Export lists a tied weight under each of its names, and reads one. The others go with it."""
     gone = {fakes.storage_of(stored[old]) for old in emitted.dropped}
@@ -161,6 +165,14 @@ def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
         if not old.users and fakes.storage_of(tensor) in gone:
             emitted.dropped.append(old)
             emitted.graph.erase_node(emitted.inputs.pop(old))
+
+
+def _place_in_modules(graph: fx.Graph) -> None:
+    """`unflatten` must find each node within a module whose signature is preserved."""
+    for node in reversed(graph.nodes):
+        stacks = [u.meta["nn_module_stack"] for u in node.users if "nn_module_stack" in u.meta]
+        if node.op == "call_function" and stacks:
+            node.meta.setdefault("nn_module_stack", dict(stacks[0]))
 
 
 def _module_calls(program: ExportedProgram, emitted: Emitted) -> list[Any]:

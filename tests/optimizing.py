@@ -47,7 +47,8 @@ def export(module, *inputs, decompose=False, **options):
 def calls(model):
     """The names of the ops, with one name for the spellings of each."""
     nodes = [n for n in checks.graph_module(model).graph.nodes if n.op.startswith("call")]
-    names = [str(getattr(n.target, "__name__", n.target)).partition(".")[0] for n in nodes]
+    names = [str(getattr(n.target, "__name__", n.target)) for n in nodes]
+    names = [name.removeprefix("aten.").partition(".")[0] for name in names]
     names = [name.removesuffix("_copy") if name != "_to_copy" else name for name in names]
     return [_SAME_OP.get(name, name) for name in names if name != "_guards_fn"]
 

@@ -69,6 +69,26 @@ def test_a_view_that_is_no_term_still_gets_a_contiguous_operand():
     torch.testing.assert_close(model(strided, 3), module(strided, 3))
 
 
+def test_as_strided_sees_the_strides_of_run_time():
+    module, model = optimized(
+        lambda x: x.t().t().relu().as_strided((2, 2), (1, 2)), torch.ones(2, 3)
+    )
+    assert_equivalent(model, module, torch.rand(3, 2).t())
+
+
+def test_tensors_inside_a_list_are_asserted_too():
+    module, model = optimized(lambda xs: xs[0].t().squeeze().relu().t(), [torch.ones(2, 3)])
+    assert "permute" not in calls(model)
+    torch.testing.assert_close(model([x := torch.randn(2, 3)]), module([x]))
+    with pytest.raises(AssertionError, match=r"axis 0 of input xs\[0\] must be 2"):
+        model([torch.randn(1, 3)])
+
+
+def test_an_output_that_is_a_copy_for_some_strides_still_is():
+    module, model = optimized(lambda x: x.t().t().contiguous(), torch.ones(2, 3))
+    assert_equivalent(model, module, torch.rand(3, 2).t())
+
+
 def test_a_hook_leaves_nothing_on_the_callers_module():
     linear = nn.utils.weight_norm(nn.Linear(3, 3))
     weight = linear.weight

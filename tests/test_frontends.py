@@ -157,6 +157,29 @@ def test_node_metadata_survives(x):
     assert new["val"].shape == x.shape and new["val"].fake_mode is old["val"].fake_mode
 
 
+def test_no_rewrite_crosses_a_preserved_signature(x):
+    first = Function(lambda m, x: (x.permute(NCHW) + m.w).mT.neg().mT * 2, w=weight(4, 3, 5))
+    module = Function(lambda m, x: m.first(x).relu().permute(NHWC), first=first)
+    model = checked(export(module, x, preserve_module_call_signature=("first",)), x).model
+    assert calls(model) == ["permute", "add", "neg", "mul", "relu", "permute"]
+    unflattened = torch.export.unflatten(model)
+    torch.testing.assert_close(unflattened(x), module(x))
+    unflattened.first = Function(lambda m, x: x.permute(NCHW))
+    torch.testing.assert_close(unflattened(x), x.relu())
+
+
+def test_sizes_may_be_inputs_outputs_or_known_only_from_data():
+    def function(m, x, rows):
+        y = x.t().sin().t()
+        return y.repeat(rows, 1).t().neg().t(), x.shape[0] * 2, y.nonzero().t()
+
+    module, shapes = Function(function), (({0: 2 * Dim("half", min=1)}, Dim.DYNAMIC),)
+    model = optimize(export(module, torch.randn(4, 3), 5, dynamic_shapes=shapes)).model
+    assert calls(model).count("permute") == 1
+    x = torch.randn(6, 3)
+    torch.testing.assert_close(model.module()(x, 3), module(x, 3))
+
+
 def test_without_folding_parameters_are_shared_and_trainable(x):
     module = Biased()
     expected = torch.autograd.grad(module(x).sum(), [module.bias, module.scale])
@@ -316,6 +339,8 @@ def test_a_layout_that_cannot_be_freed_is_named(x):
         optimize(program, free_inputs=[1])
     with pytest.raises(ModelError, match="its layout is fixed"):
         optimize(program, free_inputs=[0])
+    with pytest.raises(ModelError, match="its layout is fixed"):
+        optimize(Function(lambda m, x: x.as_strided((2, 2), (1, 2))), x, free_inputs=[0])
     with pytest.raises(ModelError, match="only an output that is a tensor"):
         optimize(program, free_outputs=[1])
 

@@ -19,6 +19,7 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
 
 
+@pytest.mark.fuzz
 @pytest.mark.parametrize("route", routes.SHARES, ids=lambda route: route.__name__)
 def test_no_program_is_changed_for_the_worse(route):
     share = routes.SHARES[route] / sum(routes.SHARES.values())

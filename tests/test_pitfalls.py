@@ -245,6 +245,23 @@ def test_a_fresh_output_is_never_an_alias(run):
     assert sorted(calls(model)) == ["clone", "clone", "clone", "relu"]
 
 
+def test_an_output_does_not_become_the_buffer_that_it_equals():
+    def function(m, x):
+        return m.last.copy_(x.t()).t().t()
+
+    x = torch.randn(2, 3)
+    program = export(Function(function, last=torch.randn(3, 2)), x, decompose=True)
+    update, output = checked(program, x).model.graph.output_node().args[0]
+    assert update is not output
+
+
+def test_copies_that_must_come_back_are_left_as_they_were(decompose):
+    x = torch.randn(2, 3)
+    module = Function(lambda m, x: ((y := x.relu()), y.t().contiguous()))
+    program = export(module, x, decompose=decompose)
+    assert optimize(program).model.graph_module.code == program.graph_module.code
+
+
 def test_an_output_that_could_be_written_still_can(run):
     model = run(lambda m, x: x.relu().expand(3, 2, 4).clone().permute(1, 2, 0), (2, 1))
     model.module()(torch.randn(2, 1)).add_(1)
@@ -293,6 +310,7 @@ def test_no_size_is_frozen_or_taken_for_one(decompose):
     model = checked(program, x).model
     assert calls(model).count("permute") == 1
     assert model.range_constraints == program.range_constraints
+    assert not decompose or nodes_of(model, "reshape") == nodes_of(model, "contiguous") == []
     for shape in ((5, 2, 5, 4), (1, 4, 5, 4)):
         assert_equivalent(model, program, torch.randn(shape))
 

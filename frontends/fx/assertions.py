@@ -1,11 +1,13 @@
 """A graph that took any input says, once rewritten, what its rewrites have counted on."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from rewrite_engine.frontends.fx import schemas
 from rewrite_engine.frontends.fx.builder import Builder
@@ -43,23 +45,21 @@ def _on_inputs(builder: Builder) -> Iterator[_Assertion]:
     old, symbols = builder.lowered.annotated, builder.dialect.symbols
     has_cast = any(schemas.name_of(call.op) in _CASTS for call in old.calls.values())
     for source, new in builder.inputs.items():
-        value, name = builder.values[new], f"input {source.name}"
-        if isinstance(value, torch.Tensor) and source.users:
-            # An axis that was counted from the end may now be counted from the start.
-            found: tuple[Any, ...] = ("call_method", "dim", (new,))
-            yield f"{name} must have {value.dim()} axes", _equal(found, value.dim())
-            for axis, size in enumerate(builder.type_of(new).shape):
-                if not builder.is_read_from(size, new, axis):
-                    found = ("call_method", "size", (new, axis))
-                    yield (
-                        f"axis {axis} of {name} must be {symbols.in_words(size)}",
-                        _equal(found, size),
-                    )
-            if has_cast:
-                found = ("call_function", getattr, (new, "dtype"))
-                yield f"{name} must be {value.dtype}", _equal(found, value.dtype)
-        elif isinstance(value, int | float | str) and _may_set_shape(source, old):
-            yield f"{name} must be {value!r}", _equal(new, value)
+        leaves = pytree.tree_flatten_with_path(builder.values[new])[0] if source.users else []
+        for path, value in leaves:
+            name = f"input {source.name}{pytree.keystr(path)}"
+            equal = functools.partial(_equal, new, path)
+            if isinstance(value, torch.Tensor):
+                # An axis that was counted from the end may now be counted from the start.
+                yield f"{name} must have {value.dim()} axes", equal(value.dim(), "dim")
+                for axis, size in enumerate(symbols.type(value).shape):
+                    if not builder.is_read_from(size, new, axis):
+                        what = f"axis {axis} of {name} must be {symbols.in_words(size)}"
+                        yield what, equal(size, "size", axis)
+                if has_cast:
+                    yield f"{name} must be {value.dtype}", equal(value.dtype, "dtype")
+            elif isinstance(value, int | float | str) and _may_set_shape(source, old):
+                yield f"{name} must be {value!r}", equal(value)
 
 
 def _may_set_shape(source: fx.Node, old: Annotated) -> bool:
@@ -68,12 +68,24 @@ def _may_set_shape(source: fx.Node, old: Annotated) -> bool:
     )
 
 
-def _equal(found: Any, wanted: Any) -> Callable[[Builder], fx.Node]:
-    """`found` is a node, or the kind, target and arguments of one."""
+def _equal(
+    node: fx.Node, path: Any, wanted: Any, query: str = "", *args: int
+) -> Callable[[Builder], fx.Node]:
+    """Compares the leaf at `path` within an input, or its answer to `query`."""
 
     def write(builder: Builder) -> fx.Node:
-        node = found if isinstance(found, fx.Node) else builder.graph.create_node(*found)
-        return builder.graph.call_function(operator.eq, (node, builder.sized(wanted)))
+        graph, found = builder.graph, node
+        for key in path:
+            if isinstance(key, pytree.GetAttrKey):
+                found = graph.call_function(getattr, (found, key.name))
+            else:
+                index = key.idx if isinstance(key, pytree.SequenceKey) else key.key
+                found = graph.call_function(operator.getitem, (found, index))
+        if query == "dtype":
+            found = graph.call_function(getattr, (found, query))
+        elif query:
+            found = graph.call_method(query, (found, *args))
+        return graph.call_function(operator.eq, (found, builder.sized(wanted)))
 
     return write
 

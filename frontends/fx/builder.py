@@ -37,10 +37,13 @@ def _style(lowered: Lowered) -> Style:
         return Style.EDGE
     if graph.observed or any(not schemas.unwrap(node.target) for node in graph.calls):
         return Style.PYTHON
-    is_composite = any(
-        schemas.is_composite(op) for op in {call.op for call in graph.calls.values()}
-    )
+    is_composite = any(map(_is_beyond_core, {call.op for call in graph.calls.values()}))
     return Style.COMPOSITE if is_composite else Style.CORE
+
+
+def _is_beyond_core(op: OpOverload) -> bool:
+    gives_tensor = any("Tensor" in str(result.type) for result in op._schema.returns)
+    return gives_tensor and schemas.is_composite(op) and torch.Tag.core not in op.tags
 
 
 class Builder:
@@ -54,6 +57,7 @@ class Builder:
         """Placeholders, old to new."""
         self.input_orders: dict[fx.Node, tuple[int, ...]] = {}
         self._sizes: dict[Any, fx.Node] = {}
+        self._restrided: dict[tuple[fx.Node, int], fx.Node] = {}
         self._seen = {call.op for call in lowered.annotated.calls.values()}
         self._targets: dict[OpOverload, Any] = {}
 
@@ -189,6 +193,11 @@ class Builder:
         """The same values with the strides of `wanted`, as far as a copy can have them."""
         if self.style is Style.EDGE or fakes.same_strides(self.values[node], wanted):
             return node
+        if (key := (node, id(wanted))) not in self._restrided:
+            self._restrided[key] = self._strided_copy(node, wanted)
+        return self._restrided[key]
+
+    def _strided_copy(self, node: fx.Node, wanted: torch.Tensor) -> fx.Node:
         order = tuple(fakes.memory_order(wanted))
         if fakes.is_contiguous(wanted):
             return self.contiguous(node)

@@ -114,6 +114,8 @@ class Effects:
     """Nodes that keep their operands, their order and their identity."""
     written: set[fx.Node] = field(default_factory=set)
     """Nodes whose memory is written at some time."""
+    exposed: set[fx.Node] = field(default_factory=set)
+    """Nodes whose storage is read as such."""
     functional: dict[fx.Node, Call] = field(default_factory=dict)
     """In-place ops that nothing can tell from these ones, which make a new tensor."""
 
@@ -188,7 +190,12 @@ def _analyse(graph: Annotated, ignored: set[fx.Node], in_place: dict[fx.Node, Ca
             other.find().absorb(own.find())
         memory[node] = own
     effects.written = {node for node in nodes if memory[node].find().is_written}
-    touchy = effects.written | {node for node in nodes if memory[node].find().is_exposed}
+    effects.exposed = {node for node in nodes if memory[node].find().is_exposed}
+    # If the inputs may have any strides, no copy can bring back those that an op saw.
+    for node in reversed(nodes) if graph.sizes_are_guessed else ():
+        if node in effects.exposed:
+            effects.exposed.update(node.all_input_nodes)
+    touchy = effects.written | effects.exposed
     switches_mode = any(_switches_mode(node) for node in effects.pinned)
     if touchy or switches_mode:
         effects.pinned.update(

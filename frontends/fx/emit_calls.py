@@ -116,7 +116,7 @@ class CallEmitter:
             return Need.ANY if node.op.name == "getitem" else strides.need_of(target_of(node.op))
         call = self.lowered.annotated.calls.get(source)
         if source in self.lowered.effects.pinned:
-            return Need.ANY if call and strides.is_blind_check(*call) else Need.EXACT
+            return strides.need_of_pinned(*call) if call else Need.EXACT
         if node.type == UNKNOWN:
             return Need.EXACT
         return strides.need_of(call.op) if call else Need.CONTIGUOUS
@@ -127,11 +127,14 @@ class CallEmitter:
             return new
         old_value = None if old is None else self.old_values.get(old)
         if need is Need.ALIGNED:
-            is_as_before = fakes.same_place(self.builder.values[new], old_value)
-            return new if is_as_before or self.lowered.is_edge else self.builder.copy(new)
+            value = self.builder.values[new]
+            is_aligned = fakes.same_place(value, old_value) or fakes.is_packed(value)
+            return new if is_aligned or self.lowered.is_edge else self.builder.copy(new)
         if not isinstance(old_value, torch.Tensor):
             return self.builder.contiguous(new)
-        if need is Need.EXACT:
+        if need is Need.SAME_LAYOUT and fakes.same_layout(self.builder.values[new], old_value):
+            return new
+        if need in (Need.SAME_LAYOUT, Need.EXACT):
             return self.builder.restrided(new, old_value)
         is_as_before = fakes.same_strides(self.builder.values[new], old_value)
         return new if is_as_before else self.builder.contiguous(new)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -61,12 +62,20 @@ def _is_equal(a: Any, b: Any) -> bool:
 
 def is_contiguous(value: torch.Tensor) -> bool:
     """Certainly so, whatever the symbolic sizes; this adds no guard."""
+    if not value._has_symbolic_sizes_strides:
+        return value.is_contiguous()
     step: Any = 1
     for size, stride in zip(value.shape[::-1], value.stride()[::-1], strict=True):
         if not _is_equal(size, 1) and not _is_equal(stride, step):
             return _is_equal(value.numel(), 0)
         step = step * size
     return True
+
+
+def is_packed(value: torch.Tensor) -> bool:
+    """Laid out just as a contiguous copy would be."""
+    steps = [math.prod(value.shape[axis + 1 :]) for axis in range(value.dim())]
+    return all(map(_is_equal, (value.storage_offset(), *value.stride()), (0, *steps)))
 
 
 def same_strides(a: Any, b: Any) -> bool:
@@ -76,6 +85,12 @@ def same_strides(a: Any, b: Any) -> bool:
     if a is b or a.layout != torch.strided or a.is_nested:
         return True
     return a.dim() == b.dim() and all(map(_is_equal, a.stride(), b.stride()))
+
+
+def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one shape space their elements alike."""
+    axes = zip(a.shape, a.stride(), b.stride(), strict=True)
+    return all(_is_equal(size, 1) or _is_equal(one, other) for size, one, other in axes)
 
 
 def same_place(a: Any, b: Any) -> bool:

@@ -42,8 +42,10 @@ class Boundary:
 
     changing: Collection[fx.Node] = ()
     """Buffers that the caller updates from the outputs."""
+    updates: Collection[int] = ()
+    """The outputs that it updates them from."""
     watched: Collection[fx.Node] = ()
-    """Values that must still be computed, though they are no outputs."""
+    """Values that must still be computed, and that no rewrite may reach across."""
     free_inputs: Collection[fx.Node] = ()
     free_outputs: Collection[int] = ()
     exact_strides: bool = False
@@ -103,6 +105,7 @@ class _Lowering:
         is_edge = any(is_edge_op(node.target) for node in annotated.calls)
         self.result = Lowered(annotated, dialect, is_edge)
         self.index: dict[fx.Node, int] = {}
+        self.watched = set(boundary.watched)
         self.last_pinned: list[int] = []
 
     def run(self) -> Lowered:
@@ -188,7 +191,7 @@ class _Lowering:
         if node.op in ("placeholder", "get_attr"):
             return self._leaf(node, type)
         is_pinned = node in self.result.effects.pinned
-        if not is_pinned and type != UNKNOWN:
+        if not is_pinned and type != UNKNOWN and node not in self.watched:
             try:
                 term = self._term(node, type)
             except _NoTerm:
@@ -223,7 +226,7 @@ class _Lowering:
         tensor = self.annotated.stored.get(node)
         is_changing = node in self.result.effects.written or node in self.boundary.changing
         if node in self.boundary.free_inputs:
-            if not type.dtype or is_changing:
+            if not type.dtype or is_changing or node in self.result.effects.exposed:
                 raise ModelError(
                     f"input `{node.name}` is no plain, read-only tensor: its layout is fixed"
                 )

@@ -30,12 +30,15 @@ class Memory:
     def viewed(self, new: fx.Node) -> list[fx.Node]:
         """The operands whose memory a new node may share."""
         values, found = self.builder.values, self._may_view(new)
-        name = getattr(new.target, "__name__", new.target)
-        is_unknown = self.builder.style is Style.PYTHON and name in _COPY_IF_NEEDED
-        if is_unknown or is_item(new, values) or new in self._same_strides:
+        if self._depends_on_input(new) or is_item(new, values) or new in self._same_strides:
             return found
         # This node's fake value is new, so it shares storage exactly where the real one will.
         return [node for node in found if _storages(values[node]) & _storages(values[new])]
+
+    def _depends_on_input(self, node: fx.Node) -> bool:
+        """Whether only the strides of run time tell if the node copies."""
+        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+        return self.builder.style is Style.PYTHON and name in _COPY_IF_NEEDED
 
     def _may_view(self, new: fx.Node) -> list[fx.Node]:
         if op := schemas.unwrap(new.target):
@@ -76,6 +79,8 @@ class Memory:
 
     def _surely_viewed(self, old: fx.Node) -> fx.Node | None:
         values = self.annotated.values
+        if self._depends_on_input(old):
+            return None
         if is_item(old, values):
             whole = old.all_input_nodes[0]
             return whole if self._surely_viewed(whole) else None

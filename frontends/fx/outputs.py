@@ -21,6 +21,7 @@ def finish_outputs(
     def key(slot: int) -> tuple[fx.Node, fx.Node, bool]:
         return outputs[slot], slots[slot], slot in boundary.free_outputs
 
+    updates = {slots[slot]: outputs[slot] for slot in boundary.updates}
     claimed: dict[fx.Node, fx.Node] = {}
     finished: dict[tuple[fx.Node, fx.Node, bool], fx.Node] = {}
     for slot in sorted(found, key=lambda slot: not is_as_it_was(slot)):
@@ -32,6 +33,8 @@ def finish_outputs(
             claimed.get(node, old_owner) is not old_owner or _is_foreign(node, old_owner, memory)
             for node in owners
         )
+        # An exported module returns the updated tensor itself for an output that is its update.
+        is_shared |= slot not in boundary.updates and updates.get(new, old) is not old
         if is_shared:
             new = builder.copy(new)
         else:

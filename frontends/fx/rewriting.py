@@ -1,5 +1,6 @@
 """One FX graph through the pipeline, with the bodies of its control flow."""
 
+import math
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -53,10 +54,18 @@ def rewrite(
 ) -> Rewritten:
     with pipeline.phase("lower"):
         lowered = lower(annotated, boundary)
+    report = pipeline.report
+    before, after = report.before.cost, report.after.cost
     graph = pipeline.rewrite(lowered.graph, lowered.dialect, lowered.describe)
     with pipeline.phase("emit"):
         folding = fold(graph, lowered) if fold_constants else Folding()
         result = Rewritten(lowered, graph, emit(graph, lowered, boundary, folding))
+        if math.isclose(report.after.cost - after, report.before.cost - before) and _is_no_gain(
+            result, pipeline
+        ):
+            result = Rewritten(
+                lowered, lowered.graph, emit(lowered.graph, lowered, boundary, Folding())
+            )
         _count(result, pipeline)
     for target, body in _bodies(annotated).items():
         values = {node: node.meta.get("val") for node in body.graph.nodes}
@@ -67,6 +76,18 @@ def rewrite(
             result.bodies[target] = assemble(body, child.emitted, child.bodies)
         result.children.append(child)
     return result
+
+
+def _is_no_gain(result: Rewritten, pipeline: Pipeline) -> bool:
+    """Whether rules only took out copies, and as many had to be put back."""
+    lowered, emitted = result.lowered, result.emitted
+    return (
+        result.graph is not lowered.graph
+        and len(emitted.graph.nodes) >= len(lowered.annotated.nodes)
+        and not emitted.constants
+        and not any(node.rules for node in result.graph.nodes)
+        and not any(rule.replace for rule in pipeline.rules.rules)
+    )
 
 
 def _bodies(annotated: Annotated) -> dict[str, fx.GraphModule]:

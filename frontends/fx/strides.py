@@ -33,6 +33,8 @@ class Need(Enum):
     """Contiguous, or else as they were: an unknown kernel may count on that."""
     ALIGNED = auto()
     """A copy, or else with the strides and the offset that they had: the op regroups bytes."""
+    SAME_LAYOUT = auto()
+    """The strides that they had, but for those of unit axes."""
     EXACT = auto()
 
 
@@ -61,9 +63,13 @@ def may_refuse(op: OpOverload) -> bool:
     )
 
 
-def is_blind_check(op: OpOverload, arguments: Mapping[str, Any]) -> bool:
-    """An assertion or a print that does not look at strides."""
-    return op.namespace == "aten" and not op._schema.returns and arguments.get("stride") is None
+def need_of_pinned(op: OpOverload, arguments: Mapping[str, Any]) -> Need:
+    if op.namespace != "aten" or schemas.name_of(op) == "sym_stride":
+        return Need.EXACT
+    if op._schema.returns:
+        return Need.SAME_LAYOUT
+    # An assertion or a print.
+    return Need.ANY if arguments.get("stride") is None else Need.EXACT
 
 
 def can_view(value: torch.Tensor, shape: tuple[Any, ...]) -> bool:

@@ -100,11 +100,12 @@ class Run:
         self.shared = _shared(self.outputs, others)
 
 
-def assert_same_run(found, expected, closeness):
+def assert_same_run(found, expected, closeness, were_contiguous=None):
     assert found.structure == expected.structure, "the outputs' structure differs"
-    for new, old, how in zip(found.outputs, expected.outputs, closeness, strict=False):
-        assert_same_value(new, old, how)
-        assert new.is_contiguous() or not old.is_contiguous(), "an output is no longer contiguous"
+    for slot, (new, old) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
+        assert_same_value(new, old, closeness[slot])
+        is_due = old.is_contiguous() and (were_contiguous is None or were_contiguous[slot])
+        assert new.is_contiguous() or not is_due, "an output is no longer contiguous"
         assert _overlaps(old) or not _overlaps(new), "an output now overlaps itself"
     assert found.shared <= expected.shared, "an output shares memory that it did not"
     for new, old in zip(found.inputs, expected.inputs, strict=True):
