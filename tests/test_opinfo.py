@@ -13,6 +13,8 @@ from rewrite_engine.frontends.check_calls import members
 from rewrite_engine.frontends.fx import schemas, spelling
 
 RULES = rule_set("layout")
+pytestmark = pytest.mark.fuzz
+
 IS_LONG = "FUZZ_EXAMPLES" in os.environ
 CASES_PER_OP = int(os.environ.get("FUZZ_EXAMPLES", 2))
 

@@ -324,6 +324,7 @@ _GRAMMATICAL = st.builds(
 )
 
 
+@pytest.mark.fuzz
 @settings(
     max_examples=int(os.environ.get("FUZZ_EXAMPLES", 300)),
     derandomize="FUZZ_EXAMPLES" not in os.environ,

@@ -40,6 +40,12 @@ class Context:
         """Whether `name` is the op's own, or that of a family it belongs to."""
         if name == op.name:
             return True
+        key = ("member", op.name, op.variant, name)
+        if key not in self.memo:
+            self.memo[key] = self._is_in_family(op, name)
+        return bool(self.memo[key])
+
+    def _is_in_family(self, op: Op, name: str) -> bool:
         if name == DESCRIBED:
             return any(description.roles for description in self.descriptions(op))
         if name in self.dialect.tags and self.dialect.has_tag(op, name):
@@ -79,6 +85,8 @@ def evaluate(expression: Any, bindings: Bindings, context: Context) -> Any:
         result = expression.function(*args, **kwargs)
         if result is None:
             raise Declined
+        if type(result) is bool:
+            return result
         return _built(as_tuples(result) if type(result) is list else result, bindings, context)
     if kind is OpPattern:
         return _build(expression, bindings, context)
@@ -115,7 +123,7 @@ def _items(expressions: Sequence[Any], bindings: Bindings, context: Context) -> 
 def _arguments(
     call: Call | OpPattern, bindings: Bindings, context: Context
 ) -> tuple[list[Any], dict[str, Any]]:
-    kwargs = {name: evaluate(value, bindings, context) for name, value in call.kwargs.items()}
+    kwargs = call.kwargs and {k: evaluate(v, bindings, context) for k, v in call.kwargs.items()}
     return _items(call.args, bindings, context), kwargs
 
 
