@@ -10,7 +10,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from rewrite_engine.api import Rules, _listed, new_pipeline, optimize
+from rewrite_engine.api import Rules, listed_rules, new_pipeline, optimize
 from rewrite_engine.cost import CostFunction
 from rewrite_engine.errors import ModelError
 from rewrite_engine.frontends.fx import schemas
@@ -44,7 +44,7 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
         free_outputs: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self._rules = _listed(rules)
+        self._rules = listed_rules(rules)
         # A pass manager buries a pass's errors under its own, so bad options are refused here.
         new_pipeline(self._rules, cost, limits)
         self._options: dict[str, Any] = {

@@ -89,7 +89,7 @@ def optimize(
         free_inputs: Positions, among the flattened inputs, of those that may change layout.
         free_outputs: The same for outputs.
     """
-    chosen = _listed(rules) + ([BOUNDARY] if free_inputs or free_outputs else [])
+    chosen = listed_rules(rules) + ([BOUNDARY] if free_inputs or free_outputs else [])
     pipeline = new_pipeline(chosen, cost, limits)
     job = Job(pipeline, as_inputs(example_inputs), fold_constants, free_inputs, free_outputs)
     with collector_paused():
@@ -113,13 +113,13 @@ def new_pipeline(rules: Rules, cost: CostFunction | None, limits: Limits | None)
 
 def rule_set(rules: Rules) -> RuleSet:
     """The chosen rules, checked, with the built-in declarations about ops."""
-    key = tuple(map(_resolved, _listed(rules))), tuple(FUNCTIONS.values())
+    key = tuple(map(_resolved, listed_rules(rules))), tuple(FUNCTIONS.values())
     if any(_stamp(file) != stamp for file, stamp in _cached_rules(*key)[1]):
         _cached_rules.cache_clear()
     return _cached_rules(*key)[0]
 
 
-def _listed(rules: Rules) -> list[Any]:
+def listed_rules(rules: Rules) -> list[Any]:
     if rules is None:
         return ["layout"]
     return list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from rewrite_engine.api import Rules, rule_set
 from rewrite_engine.errors import OptionError
 from rewrite_engine.frontends.check import RuleChecker
-from rewrite_engine.frontends.check_calls import members
+from rewrite_engine.frontends.check.calls import members
 from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.patterns import OpPattern, Var, walk

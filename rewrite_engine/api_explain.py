@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from rewrite_engine.api import Rules, _listed, optimize, rule_set
+from rewrite_engine.api import Rules, listed_rules, optimize, rule_set
 from rewrite_engine.cost import CostFunction
 from rewrite_engine.errors import OptionError
 from rewrite_engine.explanation import Explanation, Subject, explain_rule
@@ -44,7 +44,7 @@ def explain(
 
 def _holding(name: str, rules: Rules) -> list[Any]:
     """The rules to run, among which is one of this name."""
-    chosen = _listed(rules)
+    chosen = listed_rules(rules)
     known = {rule.name for rule in rule_set(chosen).rules}
     if name in known:
         return chosen

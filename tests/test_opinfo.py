@@ -9,7 +9,7 @@ from opinfo_samples import cases_of, run_case
 
 from rewrite_engine.api import rule_set
 from rewrite_engine.frontends.check import RuleChecker
-from rewrite_engine.frontends.check_calls import members
+from rewrite_engine.frontends.check.calls import members
 from rewrite_engine.frontends.fx import schemas, spelling
 
 RULES = rule_set("layout")

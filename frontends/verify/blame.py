@@ -9,8 +9,8 @@ from torch import fx
 
 from rewrite_engine.frontends.fx import provenance
 from rewrite_engine.frontends.fx.rewriting import Rewritten
-from rewrite_engine.frontends.verify_running import copied, isolated
-from rewrite_engine.frontends.verify_values import difference
+from rewrite_engine.frontends.verify.running import copied, isolated
+from rewrite_engine.frontends.verify.values import difference
 from rewrite_engine.report import Report
 
 

@@ -9,17 +9,17 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.trace_arguments import Arguments
-from rewrite_engine.frontends.trace_primitives import primitive
-from rewrite_engine.frontends.trace_printing import format_function
-from rewrite_engine.frontends.trace_recording import Recording, record
-from rewrite_engine.frontends.trace_tensors import (
+from rewrite_engine.frontends.trace.arguments import Arguments
+from rewrite_engine.frontends.trace.primitives import primitive
+from rewrite_engine.frontends.trace.printing import format_function
+from rewrite_engine.frontends.trace.recording import Recording, record
+from rewrite_engine.frontends.trace.tensors import (
     TensorSpec,
     TensorType,
     random_tensor,
     with_strides,
 )
-from rewrite_engine.frontends.trace_trees import build, difference
+from rewrite_engine.frontends.trace.trees import build, difference
 
 __all__ = ["TensorSpec", "TracedFunction", "primitive", "trace"]
 

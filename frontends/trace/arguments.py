@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.trace_tensors import TensorType
-from rewrite_engine.frontends.trace_trees import Form, build, difference, form_of, leaves
+from rewrite_engine.frontends.trace.tensors import TensorType
+from rewrite_engine.frontends.trace.trees import Form, build, difference, form_of, leaves
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 
 from rewrite_engine.answers import RuleFailed, failure, outputs
 from rewrite_engine.dialect import IllTyped
-from rewrite_engine.frontends.check_calls import CallMaker, may_have_several_results, members
-from rewrite_engine.frontends.check_draws import Draws, Harvest, Style
-from rewrite_engine.frontends.check_running import Computed
+from rewrite_engine.frontends.check.calls import CallMaker, may_have_several_results, members
+from rewrite_engine.frontends.check.draws import Draws, Harvest, Style
+from rewrite_engine.frontends.check.running import Computed
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
 from rewrite_engine.language.matching import Fit, Hole, Matched, join, match_site, op_fits
 from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var, names, parts, show

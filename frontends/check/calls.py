@@ -8,8 +8,8 @@ import torch
 from torch._ops import OpOverload
 
 from rewrite_engine.dialect import REQUIRED, IllTyped
-from rewrite_engine.frontends.check_draws import Draws
-from rewrite_engine.frontends.check_running import Computed, Leaf, computed
+from rewrite_engine.frontends.check.draws import Draws
+from rewrite_engine.frontends.check.running import Computed, Leaf, computed
 from rewrite_engine.frontends.fx import schemas, spelling
 from rewrite_engine.frontends.fx.dialect import plain
 from rewrite_engine.language.evaluate import DESCRIBED

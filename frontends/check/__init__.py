@@ -13,8 +13,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rewrite_engine.dialect import IllTyped
-from rewrite_engine.frontends import check_running as running
-from rewrite_engine.frontends.check_search import Instance, Search
+from rewrite_engine.frontends.check import running
+from rewrite_engine.frontends.check.search import Instance, Search
 from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.fx.dialect import TorchDialect, target_of
 from rewrite_engine.language.evaluate import Context

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from rewrite_engine.frontends.trace_arguments import Arguments
-from rewrite_engine.frontends.trace_tensors import TensorType
-from rewrite_engine.frontends.trace_trees import Form, Immediate
+from rewrite_engine.frontends.trace.arguments import Arguments
+from rewrite_engine.frontends.trace.tensors import TensorType
+from rewrite_engine.frontends.trace.trees import Form, Immediate
 
 _INDENT = "    "
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from rewrite_engine.frontends.trace_tensors import TensorSpec, TensorType
+from rewrite_engine.frontends.trace.tensors import TensorSpec, TensorType
 
 
 @dataclass(frozen=True, eq=False)

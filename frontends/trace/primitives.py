@@ -11,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.trace_tensors import TensorSpec, TensorType
+from rewrite_engine.frontends.trace.tensors import TensorSpec, TensorType
 
 P = ParamSpec("P")
 R = TypeVar("R")

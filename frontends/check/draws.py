@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from rewrite_engine.dialect import IllTyped
-from rewrite_engine.frontends.check_running import MAX_ELEMENTS, Leaf
+from rewrite_engine.frontends.check.running import MAX_ELEMENTS, Leaf
 from rewrite_engine.frontends.fx import schemas
 from rewrite_engine.language.patterns import Var, normalised
 

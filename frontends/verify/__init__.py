@@ -15,10 +15,10 @@ from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.graph_module import flat_inputs
 from rewrite_engine.frontends.job import Inputs, Orders, Outcome
 from rewrite_engine.frontends.trace import TracedFunction
-from rewrite_engine.frontends.verify_blame import blame
-from rewrite_engine.frontends.verify_running import Run, run, tensors_of
-from rewrite_engine.frontends.verify_sizes import DynamicSizes
-from rewrite_engine.frontends.verify_values import difference, least_tolerance
+from rewrite_engine.frontends.verify.blame import blame
+from rewrite_engine.frontends.verify.running import Run, run, tensors_of
+from rewrite_engine.frontends.verify.sizes import DynamicSizes
+from rewrite_engine.frontends.verify.values import difference, least_tolerance
 from rewrite_engine.report import Report
 
 

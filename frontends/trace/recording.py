@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError, RewriteError
-from rewrite_engine.frontends.trace_arguments import Arguments
-from rewrite_engine.frontends.trace_tensors import TensorSpec, TensorType, dense_strides
-from rewrite_engine.frontends.trace_trees import Form, Immediate, form_of, leaves, tensors_in
+from rewrite_engine.frontends.trace.arguments import Arguments
+from rewrite_engine.frontends.trace.tensors import TensorSpec, TensorType, dense_strides
+from rewrite_engine.frontends.trace.trees import Form, Immediate, form_of, leaves, tensors_in
 
 _DATA: Any = torch.Tensor.data
 
