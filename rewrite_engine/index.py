@@ -74,7 +74,9 @@ class Index:
                 key = group.keys.setdefault(identity, len(self.fits))
                 if key == len(self.fits):
                     self.fits.append(Key(bindings, number))
-                wiring = Wiring(tuple([link for link, _ in links]), is_unary, bool(tensors))
+                wiring = Wiring(
+                    tuple([link for link, _ in links]), is_unary or not links, bool(tensors)
+                )
                 slot = group.slots.get(wiring) or self._new_slot(group, wiring)
                 places = () if is_unary else [hole.arity + hole.index for _, hole in links]
                 self.joins.add_fit(slot, number, key, places)

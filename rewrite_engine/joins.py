@@ -18,7 +18,8 @@ class Wiring(NamedTuple):
     """How a site's operands take part in a query."""
 
     links: tuple[Link, ...]
-    is_unary: bool
+    is_direct: bool
+    """Whether there is no operand to look for: none is linked, or there is only one."""
     keeps_operands: bool
 
 
@@ -103,14 +104,24 @@ class Joins:
         variables = []
         for index, (site, slot) in enumerate(zip(query.sites, slots, strict=True)):
             value, links = value_variable(site.owner), [*map(value_variable, linked[index])]
-            operands = links[0] if slot.wiring.is_unary and links else f"operands{index}_"
-            variables.append((f"k{index}_", value, operands, *links * (not slot.wiring.is_unary)))
+            operands = links[0] if slot.wiring.is_direct and links else f"operands{index}_"
+            variables.append((f"k{index}_", value, operands, *links * (not slot.wiring.is_direct)))
             if site.is_root or site.owner in site.exported:
                 columns[value] = value
             if slot.wiring.keeps_operands:
                 columns[operands_variable(site.holder)] = operands
             if site.is_root and query.rule.replace:
                 columns[operands_variable(f"!{site.owner}")] = operands
+        site, slot = query.sites[0], slots[0]
+        if (
+            len(slots) == 1
+            and slot.wiring.is_direct
+            and not (site.is_repeated or site.needs_single_user)
+        ):
+            key, value, operands = variables[0]
+            fit = _Atom(f"{self._fit_table(0)} {slot.number}", ("is", key))
+            self._finish(query, [fit, _Atom("Node", (value, "is", operands))], columns)
+            return
         plan = [(query.sites[i], slots[i], variables[i]) for i in _connected_order(variables)]
         self._proceed(_Unfinished(query, columns, self._site(*plan[0]), plan[1:]))
 
@@ -140,7 +151,7 @@ class Joins:
 
     def _site(self, site: Site, slot: Slot, variables: tuple[str, ...]) -> _Atom:
         """The e-nodes that fit a site: key, value, operands, and the linked ones of several."""
-        count = 0 if slot.wiring.is_unary else len(slot.wiring.links)
+        count = 0 if slot.wiring.is_direct else len(slot.wiring.links)
         places, links = numbered("ip", count), numbered("link", count)
         needs = [_Atom("At", (link, "a", place)) for link, place in zip(links, places, strict=True)]
         if site.is_repeated:
