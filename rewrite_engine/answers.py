@@ -9,6 +9,7 @@ from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
 from rewrite_engine.language.query import Query
 from rewrite_engine.language.rule import Rule
 from rewrite_engine.language.unify import Bindings
+from rewrite_engine.sizes import hint
 from rewrite_engine.terms import Type, Value
 
 
@@ -32,10 +33,10 @@ def outputs(
     try:
         for solution in solve(query.clauses, bindings, context):
             try:
-                output = evaluate(query.rule.output, solution, context)
+                output = _checked(evaluate(query.rule.output, solution, context), roots)
             except (Declined, NumberForTensor):
                 continue
-            found.append((solution, _checked(output, roots)))
+            found.append((solution, output))
     except NumberForTensor:
         return []
     except Exception as error:
@@ -51,5 +52,14 @@ def _checked(output: Any, roots: Sequence[Type]) -> tuple[Value, ...]:
         if not isinstance(value, Value):
             raise RuleFailed(f"it gave {value!r}, which is no term, in place of {root}")
         if not value.type.agrees_with(root):
+            # Two spellings of a symbolic size may or may not be equal.
+            if _at_hints(value.type).agrees_with(_at_hints(root)):
+                raise Declined
             raise RuleFailed(f"it gave {value.type} in place of {root}")
     return values
+
+
+def _at_hints(type: Type) -> Type:
+    return type._replace(
+        shape=tuple(map(hint, type.shape)), items=tuple(map(_at_hints, type.items))
+    )

@@ -200,3 +200,32 @@ def test_deleting_a_rule_from_its_file_changes_the_result(file, rule, function, 
 
     assert set(whole.report.rules) - set(lacking.report.rules) == {rule}
     assert op_names(lacking.model) != op_names(whole.model)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.permute(1, 2, 0).flatten(1).split(2, 0)[0],
+        lambda x: x.tril().permute(2, 1, 0).flatten().half(),
+    ],
+)
+def test_a_second_run_changes_nothing(function):
+    first = optimized(function, torch.randn(3, 3, 3)).model
+    assert op_names(optimize(first).model) == op_names(first)
+
+
+def test_an_output_stays_contiguous_where_torchs_fake_strides_are_wrong():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = torch.nn.BatchNorm1d(9).eval()
+
+        def forward(self, x):
+            y = self.norm(x.t())
+            return y.t(), y
+
+    x = torch.randn(9, 3)
+    result = optimize(Model(), x)
+    assert result.report.after.permutes == 1
+    assert Model()(x)[1].is_contiguous()
+    assert result.model(x)[1].is_contiguous()

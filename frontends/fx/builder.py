@@ -10,7 +10,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from rewrite_engine.frontends.fx import fakes, schemas, spelling
+from rewrite_engine.frontends.fx import fakes, schemas, spelling, strides
 from rewrite_engine.frontends.fx.dialect import target_of
 from rewrite_engine.frontends.fx.effects import GUARDS
 from rewrite_engine.frontends.fx.lower import Lowered
@@ -51,6 +51,7 @@ class Builder:
         self.lowered = lowered
         self.dialect = lowered.dialect
         self.style = _style(lowered)
+        self.doubts_strides = not lowered.is_edge and strides.are_doubtful(lowered.annotated)
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Any] = {}
         self.inputs: dict[fx.Node, fx.Node] = {}

@@ -108,6 +108,8 @@ class CallEmitter:
         return new
 
     def _viewable(self, operand: fx.Node, view: Node) -> fx.Node:
+        if self.builder.doubts_strides:
+            return self.builder.contiguous(operand, is_sure=False)
         is_legal = strides.can_view(self.builder.values[operand], view.type.shape)
         return operand if is_legal else self.builder.contiguous(operand)
 

@@ -49,8 +49,10 @@ def _with_strides(
     builder: Builder, new: fx.Node, old: fx.Node, is_free: bool, is_copy: bool, is_exact: bool
 ) -> fx.Node:
     old_value = builder.lowered.annotated.values[old]
-    if is_free or fakes.is_contiguous(old_value):
-        return builder.contiguous(new, is_sure=is_copy or builder.style is not Style.PYTHON)
+    is_unsure = builder.doubts_strides and not is_exact
+    if is_free or is_unsure or fakes.is_contiguous(old_value):
+        is_unsure |= builder.style is Style.PYTHON
+        return builder.contiguous(new, is_sure=is_copy or not is_unsure)
     if is_exact:
         return builder.restrided(new, old_value)
     # An expanded tensor cannot be written to.

@@ -9,9 +9,12 @@ import torch
 from torch._ops import OpOverload
 
 from rewrite_engine.frontends.fx import fakes, schemas, spelling
+from rewrite_engine.frontends.fx.calls import Annotated
 from rewrite_engine.frontends.fx.effects import aliased_arguments
 
+_BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"}
 _NEEDS_CONTIGUOUS = {
+    *_BATCH_NORMS,
     *("native_group_norm", "native_group_norm_backward", "_cdist_forward", "_pdist_forward"),
     "native_layer_norm_backward",
 }
@@ -53,6 +56,21 @@ def need_of(op: OpOverload) -> Need:
     is_general = torch.Tag.core in op.tags or torch.Tag.pointwise in op.tags
     is_known = is_general or schemas.is_composite(op) or aliased_arguments(op)
     return Need.ANY if is_known or name in ("stack", "roll", "hardswish") else Need.CONTIGUOUS
+
+
+def are_doubtful(graph: Annotated) -> bool:
+    """Whether fake strides may differ from real ones.
+
+    A batch norm's kernel gives a contiguous result unless its input is channels-last. Its fake
+    result follows the input, whatever strides that has.
+    """
+    for op, arguments in graph.calls.values():
+        if schemas.name_of(op) in _BATCH_NORMS:
+            value = graph.values[arguments["input"]]
+            is_channels_last = fakes.memory_order(value) in ([0, 2, 3, 1], [0, 2, 3, 4, 1])
+            if not is_channels_last and not fakes.is_contiguous(value):
+                return True
+    return False
 
 
 def may_refuse(op: OpOverload) -> bool:

@@ -1,5 +1,6 @@
 """From a saturated e-graph to the cheapest graph in it."""
 
+import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -35,14 +36,30 @@ def extract(
 ) -> Extracted:
     problem = _pose(saturated, cost, conversions, rank_limit)
     extraction = solve(problem, deadline)
+    before = _totals(problem, saturated.given)
+    if extraction.cost >= before[0] and extraction.is_optimal:
+        extraction = _without_idle_moves(problem, extraction, deadline)
     gap = 1 - extraction.bound / extraction.cost if extraction.cost else 0.0
-    before, after = (
-        (math.fsum(o.cost for o in options), math.fsum(o.bias for o in options))
-        for indices in (saturated.given, extraction.choice.values())
-        for options in [[problem.options[index] for index in indices]]
-    )
-    graph = _rebuild(saturated, problem, extraction) if after < before else saturated.graph
+    is_better = _totals(problem, extraction.choice.values()) < before
+    graph = _rebuild(saturated, problem, extraction) if is_better else saturated.graph
     return Extracted(graph, extraction.is_optimal, gap, extraction.ran_out_of_time)
+
+
+def _totals(problem: Problem, indices: Collection[int]) -> tuple[float, float]:
+    options = [problem.options[index] for index in indices]
+    return math.fsum(o.cost for o in options), math.fsum(o.bias for o in options)
+
+
+def _without_idle_moves(problem: Problem, extraction: Extraction, deadline: float) -> Extraction:
+    """Where no cost is saved, costly conversions stay as they are, so that a second run is idle."""
+    given = set(problem.given)
+    moves = {i for i, o in enumerate(problem.options) if o.is_conversion and o.cost} - given
+    if moves.isdisjoint(extraction.choice.values()):
+        return extraction
+    options = [
+        o._replace(cost=math.inf) if i in moves else o for i, o in enumerate(problem.options)
+    ]
+    return solve(dataclasses.replace(problem, options=options), deadline)
 
 
 def _pose(
