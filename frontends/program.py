@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.exported_program import _common_getitem_elimination_pass
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError
@@ -138,19 +140,22 @@ def _assemble(
     signature = ExportGraphSignature(
         [new_specs[node] for node in graph.find_nodes(op="placeholder", sort=True)], output_specs
     )
-    result = ExportedProgram(
-        root=root_for(program.graph_module, emitted, rewritten.bodies),
-        graph=graph,
-        graph_signature=signature,
-        state_dict=state_dict,
-        range_constraints=dict(program.range_constraints),
-        module_call_graph=_module_calls(program, emitted),
-        example_inputs=_reordered(program.example_inputs, input_orders),
-        constants=constants,
-        verifiers=program.verifiers,
+    # The constructor would generate and compile Python for the graph. Saving, lowering and
+    # `module()` never run that code, so it waits for the first call.
+    result = copy.copy(program)
+    result._graph_module = _LazyGraphModule(
+        root_for(program.graph_module, emitted, rewritten.bodies), graph
     )
-    if not input_orders:
-        result._guards_code = copy.copy(program._guards_code)
+    result._graph_module.meta.update(program.graph_module.meta)
+    result._graph_signature = signature
+    result._state_dict, result._constants = state_dict, constants
+    result._range_constraints = dict(program.range_constraints)
+    result._module_call_graph = _module_calls(program, emitted)
+    result._example_inputs = _reordered(program.example_inputs, input_orders)
+    result._verifiers = list(program.verifiers)
+    result._guards_code = [] if input_orders else copy.copy(program._guards_code)
+    _common_getitem_elimination_pass(result.graph_module, signature, result.module_call_graph)
+    result.validate()
     return result
 
 

@@ -230,7 +230,7 @@ def _difference(site: Site, term: Term, context: Context) -> tuple[str, str]:
     if Star in map(type, pattern.args):
         return f"the tensors `{_spelled(pattern.args)}`", f"`{term}`"
     said = dict(zip(arguments, pattern.args, strict=False))
-    if not pattern.is_open and (name := unmentioned(site, term, list(said), context)):
+    if not pattern.is_open and (name := unmentioned(site, term, context)):
         found = f"`{name}={show(arguments[name])}`" if name in arguments else f"`{name}`"
         return f"the default for `{name}`, which the pattern does not mention", found
     for name, part in (said | pattern.kwargs).items():

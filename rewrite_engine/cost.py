@@ -79,8 +79,8 @@ class CostModel:
 
     def _declared_price(self, query: Query, signature: Signature) -> Any:
         site = query.sites[0]
-        for fit in match_site(site, Matched(signature, site.holder), self.context):
-            for bindings in solve(query.clauses, fit.bindings, self.context):
+        for matched, _ in match_site(site, Matched(signature, site.holder), self.context):
+            for bindings in solve(query.clauses, matched, self.context):
                 try:
                     return evaluate(query.rule.output, bindings, self.context)
                 except Declined:

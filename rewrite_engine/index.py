@@ -2,8 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 from rewrite_engine.answers import failure
 from rewrite_engine.joins import Joins, Slot, Wiring
@@ -16,19 +16,12 @@ from rewrite_engine.terms import Signature, Value
 _INTEGERS = frozenset([int])
 
 
-class Key(NamedTuple):
-    """What a site contributes to a match. `signature` is the first that gave these bindings."""
-
-    bindings: Bindings
-    signature: int
-
-
 class _Group:
     """Sites that match alike, in whichever queries."""
 
     def __init__(self) -> None:
         self.members: list[tuple[Query, Site]] = []
-        self.slots: dict[Wiring, Slot] = {}
+        self.slots: dict[Hashable, Slot] = {}
         self.keys: dict[Hashable, int] = {}
 
 
@@ -39,7 +32,8 @@ class Index:
         self.joins = joins
         self.context = context
         self.place = place
-        self.fits: list[Key] = []
+        self.fits: list[tuple[Bindings, int]] = []
+        """By key: what a site contributes to a match, and the first signature that gave that."""
         self._groups: dict[Hashable, _Group] = defaultdict(_Group)
         self._by_op: dict[tuple[str, str], list[_Group]] = {}
         self._slot_numbers = itertools.count()
@@ -70,15 +64,14 @@ class Index:
             root = (number if query.rule.replace else signature.type) if site.is_root else None
             for bindings, links in fits:
                 tensors: list[Value] = []
-                identity = (root, *[_identity(value, tensors) for value in bindings.values()])
+                identity = root, _identity(bindings.values(), tensors)
                 key = group.keys.setdefault(identity, len(self.fits))
                 if key == len(self.fits):
-                    self.fits.append(Key(bindings, number))
-                wiring = Wiring(
-                    tuple([link for link, _ in links]), is_unary or not links, bool(tensors)
-                )
-                slot = group.slots.get(wiring) or self._new_slot(group, wiring)
-                places = () if is_unary else [hole.arity + hole.index for _, hole in links]
+                    self.fits.append((bindings, number))
+                wired, holes = zip(*links, strict=True) if links else ((), ())
+                wiring = wired, is_unary or not links, bool(tensors)
+                slot = group.slots.get(wiring) or self._new_slot(group, Wiring(*wiring))
+                places = () if is_unary else [hole.arity + hole.index for hole in holes]
                 self.joins.add_fit(slot, number, key, places)
 
     def _new_slot(self, group: _Group, wiring: Wiring) -> Slot:
@@ -92,15 +85,16 @@ class Index:
         return slot
 
 
-def _identity(value: Any, tensors: list[Value]) -> Hashable:
-    """What tells a binding from others. Collects the tensors in it."""
-    if type(value) is Hole:
-        tensors.append(value)
-        return (value.type, value.index, value.arity)
-    if isinstance(value, Value):
-        tensors.append(value)
-        return value
-    if type(value) is not tuple:
-        return repr(value)
-    is_shape = _INTEGERS.issuperset(map(type, value))
-    return value if is_shape else tuple([_identity(item, tensors) for item in value])
+def _identity(values: Iterable[Any], tensors: list[Value]) -> Hashable:
+    """What tells these values from others. Collects the tensors among them."""
+    parts: list[Hashable] = []
+    for value in values:
+        if type(value) is tuple:
+            is_shape = _INTEGERS.issuperset(map(type, value))
+            parts.append(value if is_shape else _identity(value, tensors))
+        elif isinstance(value, Value):
+            tensors.append(value)
+            parts.append((value.type, value.index, value.arity) if type(value) is Hole else value)
+        else:
+            parts.append(repr(value))
+    return tuple(parts)

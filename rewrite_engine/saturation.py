@@ -168,12 +168,12 @@ class _Search:
     def answer(self, question: tuple[int, ...]) -> None:
         query = self.joins.queries[question[0]]
         rule, result = query.rule, self.result
-        fits = [self.index.fits[fit] for fit in question[1:]]
-        bindings = join([fit.bindings for fit in fits])
+        parts, signatures = zip(*map(self.index.fits.__getitem__, question[1:]), strict=True)
+        bindings = join(parts)
         if bindings is None or rule.name in result.stopped_rules:
             return
         result.calls[rule.name] += 1
-        matched = {site.owner: fit.signature for site, fit in zip(query.sites, fits, strict=True)}
+        matched = dict(zip(query.owners, signatures, strict=True))
         types = [
             result.signatures[matched[root]].type if root in matched else bindings[root].type
             for root in query.roots
@@ -181,7 +181,7 @@ class _Search:
         try:
             found = outputs(query, bindings, types, self.context)
         except RuleFailed as error:
-            raise error.at(rule, self.place(fits[0].signature)) from error.__cause__
+            raise error.at(rule, self.place(signatures[0])) from error.__cause__
         first_new = len(result.signatures)
         for _, values in found:
             result.answered.add(rule.name)

@@ -1,5 +1,6 @@
 """Permutations of axes. As in torch, axis i of `permute(x, p)` is axis `p[i]` of `x`."""
 
+import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -48,11 +49,15 @@ def is_matrix_transpose(term: Term) -> bool:
     return term.name == "permute" and term.rank > 1 and term["dims"] == swap_last_two(term.rank)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _conversion(name: str, parameter: str, value: Shape) -> Op:
+    return Op(name, {"self": OPERAND, parameter: value}, "default")
+
+
 def permute(x: Value, p: Permutation) -> Value:
     if is_identity(p):
         return x
-    op = Op("permute", {"self": OPERAND, "dims": p}, "default")
-    return Term(op, (x,), x.type.with_shape(permuted(x.shape, p)))
+    return Term(_conversion("permute", "dims", p), (x,), x.type.with_shape(permuted(x.shape, p)))
 
 
 def view(x: Value, shape: Shape) -> Value:
@@ -60,8 +65,7 @@ def view(x: Value, shape: Shape) -> Value:
         return x
     if type(x) is Term and x.name == "view":
         return view(x.operands[0], shape)
-    op = Op("view", {"self": OPERAND, "size": shape}, "default")
-    return Term(op, (x,), x.type.with_shape(shape))
+    return Term(_conversion("view", "size", shape), (x,), x.type.with_shape(shape))
 
 
 @register

@@ -11,7 +11,7 @@ from rewrite_engine.frontends.check.calls import CallMaker, may_have_several_res
 from rewrite_engine.frontends.check.draws import Draws, Harvest, Style
 from rewrite_engine.frontends.check.running import Computed
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
-from rewrite_engine.language.matching import Fit, Hole, Matched, join, match_site, op_fits
+from rewrite_engine.language.matching import Hole, Link, Matched, join, match_site, op_fits
 from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var, names, parts, show
 from rewrite_engine.language.patterns import walk as walk_parts
 from rewrite_engine.language.query import Query, Site
@@ -167,10 +167,10 @@ class Search:
         except Exception as error:
             return Instance(new.harvest, new.terms, values, fault=str(failure(error)))
         self.random.shuffle(fits)
-        for fit in fits:
-            bindings = join([state.bindings, fit.bindings])
-            if bindings is not None and (linked := _linked(site, fit, state, new)) is not None:
-                values |= linked | {name: new.resolve(v) for name, v in fit.bindings.items()}
+        for own, links in fits:
+            bindings = join([state.bindings, own])
+            if bindings is not None and (linked := _linked(site, links, state, new)) is not None:
+                values |= linked | {name: new.resolve(v) for name, v in own.items()}
                 harvest = state.harvest.plus(self._early_values(depth, values))
                 new = Instance(harvest, new.terms, values, bindings)
                 return self._answered(new) if depth + 1 == len(self._sites) else new
@@ -207,10 +207,10 @@ class Search:
         return Instance(state.harvest, state.terms, state.values, state.bindings, answers)
 
 
-def _linked(site: Site, fit: Fit, before: Instance, after: Instance) -> dict[str, Any] | None:
+def _linked(site: Site, links: list[tuple[Link, Hole]], before: Instance, after: Instance) -> dict[str, Any] | None:
     """The tensors that the site shares with others, if each is one tensor throughout."""
     linked: dict[str, Any] = {}
-    for (position, index), hole in fit.links:
+    for (position, index), hole in links:
         name, found = site.linked[position], after.resolve(hole)
         if index is None:
             known = linked.setdefault(name, before.values.get(name, found))

@@ -65,14 +65,17 @@ class Builder:
     def add(
         self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str | None = None
     ) -> fx.Node:
-        node = self.graph.create_node(kind, target, args, kwargs, name)
+        # Given the arguments, `create_node` would search them all for sizes to warn of.
+        node = self.graph.create_node(kind, target, name=name)
+        node._update_args_kwargs(args, kwargs)
         self.values[node] = value
         return node
 
     def like(self, old: fx.Node, args: Any, kwargs: Any, value: Any) -> fx.Node:
         node = self.add(old.op, old.target, args, kwargs, value, old.name)
-        node.type = old.type
-        if old.op == "placeholder":
+        if old.type is not None:
+            node.type = old.type
+        if old.op == "placeholder" and node.name != old.name:
             # Export keeps an input's name even if it is a builtin's, and its signature says so.
             node.name = old.name
         return node

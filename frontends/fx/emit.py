@@ -64,7 +64,7 @@ def _verbatim(builder: Builder, boundary: Boundary) -> Emitted:
     for old in lowered.annotated.nodes:
         args, kwargs = fx.node.map_arg((old.args, old.kwargs), copies.__getitem__)
         copies[old] = builder.like(old, args, kwargs, lowered.annotated.values.get(old))
-        copies[old].meta = provenance.inherited(old, keeps_value=True)
+        copies[old].meta.update(provenance.inherited(old, keeps_value=True))
     return Emitted(
         builder.graph,
         nodes={index: copies[old] for index, old in enumerate(lowered.sources)},
@@ -137,7 +137,7 @@ class _Emitter:
             type = dialect.symbols.type(value)
             value = dialect.fake(type.with_shape(tuple([type.shape[axis] for axis in order])))
         new = self.builder.like(source, source.args, {}, value)
-        new.meta = provenance.inherited(source, keeps_value=not order)
+        new.meta.update(provenance.inherited(source, keeps_value=not order))
         self.memory.record(new, source, is_intact=not order, is_untouched=not order)
         return new
 
@@ -148,7 +148,8 @@ class _Emitter:
         with graph.inserting_after(before):
             new = self.builder.add(source.op, "", (), {}, value, f"{source.name}_folded")
         new.target = new.name
-        new.meta = {} if source.op == "placeholder" else provenance.origin_of(source)
+        if source.op != "placeholder":
+            new.meta.update(provenance.origin_of(source))
         self.result.constants.append(Constant(new, self.folding.tensors[index], source))
         return new
 
@@ -157,13 +158,13 @@ class _Emitter:
         added = reversed(self.builder.values)
         for _ in range(len(self.builder.values) - first):
             if not (new := next(added)).meta:
-                new.meta = provenance.origin_of(source)
+                new.meta.update(provenance.origin_of(source))
 
     def _check_types(self, source: fx.Node, new: fx.Node) -> None:
         for check in self.checks.pop(source, ()):
             args, kwargs = fx.node.map_arg((check.args, check.kwargs), lambda _: new)
             copied = self.builder.like(check, args, kwargs, None)
-            copied.meta = provenance.inherited(check, keeps_value=True)
+            copied.meta.update(provenance.inherited(check, keeps_value=True))
 
     def _outputs(self) -> None:
         lowered, result, builder = self.lowered, self.result, self.builder
@@ -188,7 +189,7 @@ class _Emitter:
         supply = iter(values)
         returned = fx.node.map_arg(old_output.args[0], lambda _: next(supply))
         output = result.graph.output(returned, old_output.type)
-        output.meta = provenance.inherited(old_output, keeps_value=False)
+        output.meta.update(provenance.inherited(old_output, keeps_value=False))
 
     def _drop_unread_weights(self) -> None:
         if not self.folding.leaves:

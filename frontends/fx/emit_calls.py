@@ -155,7 +155,7 @@ class CallEmitter:
         if not keeps_value:
             self.builder.evaluate(new, node.type)
             self._check_value(new, node)
-        new.meta = provenance.inherited(source, keeps_value, node.origin in self.broken)
+        new.meta.update(provenance.inherited(source, keeps_value, node.origin in self.broken))
         if not node.rules:
             self.memory.record(new, source, keeps_value, is_untouched)
         return new
@@ -182,9 +182,9 @@ class CallEmitter:
         new = self.builder.term(node.op, operands, node.type, source.name if is_same_op else None)
         self._check_value(new, node)
         if is_same_op:
-            new.meta = provenance.inherited(source, False, node.origin in self.broken)
+            new.meta.update(provenance.inherited(source, False, node.origin in self.broken))
         else:
-            new.meta = provenance.origin_of(source)
+            new.meta.update(provenance.origin_of(source))
         return new
 
     def _check_value(self, new: fx.Node, node: Node) -> None:

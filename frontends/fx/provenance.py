@@ -1,7 +1,7 @@
 """Which of a node's metadata still holds after rewriting."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from typing import Any
 
 from torch import fx
@@ -53,18 +53,20 @@ def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set
 
 def inherited(source: fx.Node, keeps_value: bool, is_broken: bool = False) -> dict[str, Any]:
     """The metadata of a node that is still the op that `source` was."""
-    dropped = RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value)
-    return {key: _own(value) for key, value in source.meta.items() if key not in dropped}
+    meta = _owned(source.meta.items())
+    for key in RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value):
+        meta.pop(key, None)
+    return meta
 
 
 def origin_of(source: fx.Node) -> dict[str, Any]:
     """The metadata of another op that does some of the work of `source`."""
-    return {key: _own(source.meta[key]) for key in ALWAYS_TRUE if key in source.meta}
+    return _owned([(key, source.meta[key]) for key in ALWAYS_TRUE if key in source.meta])
 
 
-def _own(value: Any) -> Any:
-    """Later passes write into these, and the caller's graph must not see that."""
-    return value.copy() if type(value) in (dict, list) else value
+def _owned(meta: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Later passes write into dicts and lists, and the caller's graph must not see that."""
+    return {key: value.copy() if type(value) in (dict, list) else value for key, value in meta}
 
 
 def source_line(node: fx.Node) -> str:

@@ -1,6 +1,7 @@
 """Evaluating a rule's conditions and its output, once the pattern has matched."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,7 +51,9 @@ class Context:
             return any(description.roles for description in self.descriptions(op))
         if name in self.dialect.tags and self.dialect.has_tag(op, name):
             return True
-        return any(self.is_member(op, member) for member in self.rules.families.get(name, ()))
+        members = self.rules.families.get(name, ())
+        inner = {DESCRIBED, *self.rules.families, *self.dialect.tags}.intersection(members)
+        return op.name in members or any(self.is_member(op, family) for family in inner)
 
     def descriptions(self, op: Op) -> list[Description]:
         """The op's own descriptions, then those of its families."""
@@ -69,7 +72,7 @@ class Context:
             roles = description.roles
             if not roles or ANY_TENSOR in roles or all(name in roles for name in tensors):
                 arguments = dict.fromkeys(names_in(description.clauses)) | term.arguments
-                if next(solve(description.clauses, arguments, self), None) is not None:
+                for _ in solve(description.clauses, arguments, self):
                     return description if roles else None
         return None
 
@@ -79,15 +82,7 @@ def evaluate(expression: Any, bindings: Bindings, context: Context) -> Any:
     if kind is Var:
         return bindings[expression.name]
     if kind is Call:
-        args, kwargs = _arguments(expression, bindings, context)
-        if hasattr(expression.function, "needs_context"):
-            args.insert(0, context)
-        result = expression.function(*args, **kwargs)
-        if result is None:
-            raise Declined
-        if type(result) is bool:
-            return result
-        return _built(as_tuples(result) if type(result) is list else result, bindings, context)
+        return _compiled(expression)(bindings, context)
     if kind is OpPattern:
         return _build(expression, bindings, context)
     if kind is tuple:
@@ -99,6 +94,43 @@ def evaluate(expression: Any, bindings: Bindings, context: Context) -> Any:
         )
         return tuple([evaluate(expression.body, scope, context) for scope in scopes])
     return expression
+
+
+_Evaluator = Callable[[Bindings, Context], Any]
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _compiled(call: Call) -> _Evaluator:
+    """Conditions run for every signature, so the walk over their parts is done ahead."""
+    function, needs_context = call.function, hasattr(call.function, "needs_context")
+    is_simple = not (needs_context or call.kwargs or Star in map(type, call.args))
+    count = len(call.args) if is_simple else None
+    first, second, *_ = map(_evaluator, (*call.args, None, None))
+
+    def run(bindings: Bindings, context: Context) -> Any:
+        if count == 1:
+            result = function(first(bindings, context))
+        elif count == 2:
+            result = function(first(bindings, context), second(bindings, context))
+        else:
+            args, kwargs = _arguments(call, bindings, context)
+            result = function(*[context] * needs_context, *args, **kwargs)
+        if type(result) is bool:
+            return result
+        if result is None:
+            raise Declined
+        return _built(as_tuples(result) if type(result) is list else result, bindings, context)
+
+    return run
+
+
+def _evaluator(expression: Any) -> _Evaluator:
+    if type(expression) is Var:
+        name = expression.name
+        return lambda bindings, _: bindings[name]
+    if type(expression) is Call:
+        return _compiled(expression)
+    return functools.partial(evaluate, expression)
 
 
 def _built(result: Any, bindings: Bindings, context: Context) -> Any:
@@ -144,24 +176,23 @@ def _build(pattern: OpPattern, bindings: Bindings, context: Context) -> Term:
     return context.dialect.build(name, args, kwargs)
 
 
-def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Iterator[Bindings]:
+def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Iterable[Bindings]:
     """Every extension of `bindings` under which all the clauses hold."""
-    if not clauses:
-        yield bindings
-        return
-    for solution in _solutions(clauses[0], bindings, context):
-        yield from solve(clauses[1:], solution, context)
-
-
-def _solutions(clause: Any, bindings: Bindings, context: Context) -> list[Bindings]:
     try:
-        if type(clause) is Let:
-            return list(unify(clause.pattern, evaluate(clause.value, bindings, context), bindings))
-        if type(clause) is Goal:
-            return _answers(clause, bindings, context)
-        return [bindings] if evaluate(clause, bindings, context) else []
+        for index, clause in enumerate(clauses):
+            if type(clause) is Let:
+                found = [*unify(clause.pattern, evaluate(clause.value, bindings, context), bindings)]
+            elif type(clause) is Goal:
+                found = _answers(clause, bindings, context)
+            elif evaluate(clause, bindings, context):
+                continue
+            else:
+                return ()
+            rest = clauses[index + 1 :]
+            return (more for solution in found for more in solve(rest, solution, context))
     except Declined:
-        return []
+        return ()
+    return (bindings,)
 
 
 def _answers(goal: Goal, bindings: Bindings, context: Context) -> list[Bindings]:

@@ -1,7 +1,7 @@
 """Matching one site of a query against one signature, and joining the sites' results."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from rewrite_engine.dialect import REQUIRED
 from rewrite_engine.language.evaluate import Context, solve
@@ -46,12 +46,9 @@ Link = tuple[int, int | None]
 """A position among a site's linked variables and, if that one holds a list, in the list."""
 
 
-class Fit(NamedTuple):
-    """One way in which a site matches a signature."""
-
-    bindings: Bindings
-    links: list[tuple[Link, Hole]]
-    """Operands that must be the same e-class as every other bearer of their name."""
+Fit = tuple[Bindings, list[tuple[Link, Hole]]]
+"""One way in which a site matches a signature: what it binds, and its linked operands, each of
+which must be the same e-class as every other bearer of its name."""
 
 
 def op_fits(site: Site, op: Op, context: Context) -> bool:
@@ -69,16 +66,16 @@ def match_site(site: Site, term: Matched, context: Context) -> list[Fit]:
     """`term` must have the site's `holder` as its owner."""
     fits = []
     for bindings in match_arguments(site, term, context):
+        bindings[site.owner] = term
         links = _links(site, bindings) if site.linked else []
         if links is None:
             continue
-        bindings = {**bindings, site.owner: term}
         for solution in solve(site.clauses, bindings, context) if site.clauses else (bindings,):
-            exported = {name: solution[name] for name in site.exported}
-            for name in site.borrowed:
-                if type(exported[name]) is Hole:
-                    del exported[name]
-            fits.append(Fit(exported, links))
+            exported = {}
+            for name in site.exported:
+                if type(value := solution[name]) is not Hole or name not in site.borrowed:
+                    exported[name] = value
+            fits.append((exported, links))
     return fits
 
 
@@ -87,17 +84,15 @@ def match_arguments(site: Site, term: Term, context: Context) -> list[Bindings]:
     if pattern.step is not None:
         return list(_match_step(site, term, context))
     arguments = term.arguments
-    mentioned: list[str] = list(arguments)[: len(pattern.args)]
     if site.plain_args is not None and term.op.name not in context.rules.commutative:
-        if len(mentioned) < len(site.plain_args):
+        if len(arguments) < len(site.plain_args):
             return []
         found = [dict(zip(site.plain_args, arguments.values(), strict=False))]
     elif Star in map(type, pattern.args):
-        mentioned = [name for name, value in arguments.items() if _holds_tensor(value)]
         found = list(unify_items(pattern.args, term.operands, {}))
     else:
-        found = list(_match_positions(pattern.args, mentioned, term, context))
-    if not pattern.is_open and unmentioned(site, term, mentioned, context):
+        found = list(_match_positions(pattern.args, term, context))
+    if not pattern.is_open and unmentioned(site, term, context):
         return []
     for name, wanted in pattern.kwargs.items():
         if name in arguments:
@@ -121,9 +116,8 @@ def _holds_tensor(value: Any) -> bool:
     return isinstance(value, Value) or (type(value) is tuple and any(map(_holds_tensor, value)))
 
 
-def _match_positions(
-    patterns: Sequence[Any], names: list[str], term: Term, context: Context
-) -> Iterator[Bindings]:
+def _match_positions(patterns: Sequence[Any], term: Term, context: Context) -> Iterator[Bindings]:
+    names = list(term.arguments)[: len(patterns)]
     values = [term.arguments[name] for name in names]
     if len(values) < len(patterns):
         return
@@ -146,10 +140,13 @@ def commutes(term: Term, context: Context) -> bool:
     )
 
 
-def unmentioned(site: Site, term: Term, mentioned: list[str], context: Context) -> str | None:
+def unmentioned(site: Site, term: Term, context: Context) -> str | None:
     """An argument that the pattern is silent on and that a match would lose."""
-    kwargs = site.pattern.kwargs
-    if len(mentioned) < len(term.arguments):
+    args, kwargs = site.pattern.args, site.pattern.kwargs
+    if site.plain_args is None or len(args) < len(term.op.params):
+        mentioned = list(term.arguments)[: len(args)]
+        if Star in map(type, args):
+            mentioned = [name for name, value in term.arguments.items() if _holds_tensor(value)]
         has_property = any(name not in term.arguments for name in kwargs)
         for parameter in context.dialect.parameters(term.op):
             name, default = parameter.name, parameter.default
@@ -182,6 +179,8 @@ def _match_step(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
 
 
 def _links(site: Site, bindings: Bindings) -> list[tuple[Link, Hole]] | None:
+    if len(site.linked) == 1 and not site.twins and type(one := bindings[site.linked[0]]) is Hole:
+        return [((0, None), one)]
     values = list(enumerate(map(bindings.__getitem__, site.linked)))
     for name, alias in site.twins:
         if not _may_be_one(bindings[name], bindings[alias]):

@@ -55,7 +55,7 @@ class Var:
         """Lets `*xs` stand for any number of items, as it does in a rule file."""
         yield Star(self)
 
-    @property
+    @functools.cached_property
     def is_constrained(self) -> bool:
         constraints = (self.shape, self.dtype, self.constant, self.value, self.where)
         return any(constraint is not None for constraint in constraints)

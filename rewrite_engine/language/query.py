@@ -1,5 +1,6 @@
 """Compiling a rule to queries: flat lists of sites, each of which matches one e-node."""
 
+import functools
 import itertools
 import math
 from collections import Counter
@@ -12,6 +13,7 @@ from rewrite_engine.language.patterns import (
     WILDCARD,
     Call,
     Chain,
+    Each,
     Goal,
     Let,
     OpPattern,
@@ -64,6 +66,10 @@ class Query:
     sites: list[Site]
     roots: list[str]
     clauses: list[Any]
+
+    @functools.cached_property
+    def owners(self) -> list[str]:
+        return [site.owner for site in self.sites]
 
     def is_within(self, ops: set[str]) -> bool:
         """Whether the query matches these ops and no others."""
@@ -231,18 +237,16 @@ def _kind(site: Site, rule: Rule) -> Hashable:
             )
         if isinstance(part, Star):
             return "*", outline(part.item)
+        if isinstance(part, Call):
+            return type(part), id(part.function), outline((part.args, (*part.kwargs.items(),)))
+        if isinstance(part, Let | Each):
+            return id(part)
         return tuple(map(outline, part)) if isinstance(part, tuple) else repr(part)
 
     pattern = site.pattern
     arguments = outline((pattern.args, tuple(pattern.kwargs.items())))
     flags = site.is_root, site.is_root and rule.replace, site.is_repeated, site.needs_single_user
-    uses = (
-        site.holder,
-        site.exported,
-        site.borrowed,
-        tuple(site.twins),
-        tuple(map(id, site.clauses)),
-    )
+    uses = site.holder, site.exported, site.borrowed, (*site.twins,), outline((*site.clauses,))
     return _Kind(pattern.op, pattern.is_open, id(pattern.step), arguments, flags, uses)
 
 
