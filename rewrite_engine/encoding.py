@@ -5,8 +5,8 @@ outline becomes an egglog rule, shared by all terms of that outline, and its sig
 row that the rule joins with the matches.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
 
 from rewrite_engine.egraph import NO_OPERANDS, EGraph
 from rewrite_engine.joins import numbered, operands_variable, value_variable
@@ -17,12 +17,10 @@ _LARGEST_OUTLINE = 12
 """egglog compiles a rule in quadratic time, so larger terms are built part by part."""
 
 
-class Outline(NamedTuple):
-    """An egglog expression with `{}` for each of its integers."""
+_VARIABLE = re.compile(r"\b[av][0-9a-f]*_")
 
-    text: str
-    integers: tuple[int, ...]
-    variables: frozenset[str]
+Outline = tuple[str, tuple[int, ...]]
+"""An egglog expression with `{}` for each of its integers, and those."""
 
 
 def load_graph(egraph: EGraph, graph: Graph, signatures: Sequence[int]) -> None:
@@ -53,13 +51,9 @@ class Encoder:
 
     def add_equality(self, question: Sequence[int], root: Value | str, output: Value) -> None:
         """For every match with this key, `root` (a value, or a site's owner) equals `output`."""
-        left = (
-            Outline(value_variable(root), (), frozenset())
-            if isinstance(root, str)
-            else self._outline(root)
-        )
-        right = self._outline(output)
-        self._on_hit(question, f"(union {left.text} {right.text})", left.integers + right.integers)
+        left, first = (value_variable(root), ()) if isinstance(root, str) else self._outline(root)
+        right, second = self._outline(output)
+        self._on_hit(question, f"(union {left} {right})", first + second)
 
     def add_replacement(self, question: Sequence[int], owner: str, signature: int) -> None:
         self.egraph.declare("(relation replaced (i64 E))")
@@ -89,39 +83,36 @@ class Encoder:
         if type(value) is Hole:
             operands = operands_variable(value.owner)
             if value.arity == 1:
-                return Outline(operands, (), frozenset([operands]))
-            place = (value.arity + value.index,)
-            return Outline(f"(At {operands} {{}})", place, frozenset([operands]))
+                return operands, ()
+            return f"(At {operands} {{}})", (value.arity + value.index,)
         if type(value) is Matched:
-            return Outline(
-                value_variable(value.owner), (), frozenset([value_variable(value.owner)])
-            )
+            return value_variable(value.owner), ()
         assert isinstance(value, Term)
         if value in self._parts:
             return self._parts[value]
-        arity = len(value.operands)
-        heap = [self._outline(operand) for operand in value.operands]
-        if arity > 1:
-            heap = heap + heap
-            for k in range(arity - 1, 0, -1):
-                left, right = heap[2 * k], heap[2 * k + 1]
-                text, integers = f"(Pair {left.text} {right.text})", left.integers + right.integers
-                heap[k] = self._bounded(Outline(text, integers, left.variables | right.variables))
-        top = heap[min(arity - 1, 1)] if arity else Outline(f"(Ref {NO_OPERANDS})", (), frozenset())
-        integers = (self.intern(value.signature()), *top.integers)
-        outline = self._bounded(Outline(f"(Node {{}} {top.text})", integers, top.variables))
-        if "Part" in outline.text:
+        text, integers = self._operands(value.operands)
+        outline = self._bounded(f"(Node {{}} {text})", (self.intern(value.signature()), *integers))
+        if "Part" in outline[0]:
             self._parts[value] = outline
         return outline
 
-    def _bounded(self, outline: Outline) -> Outline:
-        if len(outline.integers) <= _LARGEST_OUTLINE:
-            return outline
-        variables = sorted(outline.variables)
+    def _operands(self, operands: Sequence[Value]) -> Outline:
+        if len(operands) < 2:
+            return self._outline(operands[0]) if operands else (f"(Ref {NO_OPERANDS})", ())
+        heap = [*map(self._outline, operands)] * 2
+        for k in range(len(operands) - 1, 0, -1):
+            (left, first), (right, second) = heap[2 * k], heap[2 * k + 1]
+            heap[k] = self._bounded(f"(Pair {left} {right})", first + second)
+        return heap[1]
+
+    def _bounded(self, text: str, integers: tuple[int, ...]) -> Outline:
+        if len(integers) <= _LARGEST_OUTLINE:
+            return text, integers
+        variables = sorted(set(_VARIABLE.findall(text)))
         constructor = f"Part{len(variables)}_"
         self.egraph.declare(f"(constructor {constructor} (i64 {'E ' * len(variables)}) E)")
         self._part_count += 1
         part = f"({constructor} {{}} {' '.join(variables)})"
-        atom, action = f"(= part {part.format('k0_')})", f"(union part {outline.text})"
-        self._when(atom, (self._part_count,), action, outline.integers, "upkeep")
-        return Outline(part, (self._part_count,), outline.variables)
+        atom, action = f"(= part {part.format('k0_')})", f"(union part {text})"
+        self._when(atom, (self._part_count,), action, integers, "upkeep")
+        return part, (self._part_count,)

@@ -73,6 +73,8 @@ class Index:
                 slot = group.slots.get(wiring) or self._new_slot(group, Wiring(*wiring))
                 places = () if is_unary else [hole.arity + hole.index for hole in holes]
                 self.joins.add_fit(slot, number, key, places)
+                for shapes, value in zip(slot.shapes, (term, *holes), strict=True):
+                    shapes.add(len(value.type.items) or value.type.shape)
 
     def _new_slot(self, group: _Group, wiring: Wiring) -> Slot:
         """A query goes to the e-graph only once each of its sites has something to match."""

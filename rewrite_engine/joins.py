@@ -4,8 +4,9 @@ egglog plans a longer join as a tree and works out its inner nodes anew at every
 of two tables costs only what has changed in them. Queries share the joins that they begin with.
 """
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from rewrite_engine.egraph import EGraph, Step, inserting
@@ -23,11 +24,14 @@ class Wiring(NamedTuple):
     keeps_operands: bool
 
 
-class Slot(NamedTuple):
+class Slot:
     """A kind of site, with one wiring."""
 
-    number: int
-    wiring: Wiring
+    def __init__(self, number: int, wiring: Wiring) -> None:
+        self.number = number
+        self.wiring = wiring
+        self.shapes: list[set[Hashable]] = [set() for _ in range(1 + len(wiring.links))]
+        """Those that it has met: of its value, and of each linked operand."""
 
 
 class _Atom(NamedTuple):
@@ -52,11 +56,13 @@ class _Unfinished(NamedTuple):
     rest: list[tuple[Site, Slot, tuple[str, ...]]]
 
 
+@functools.cache
 def value_variable(name: str) -> str:
     """The egglog variable for a rule's variable, whose own name may be any text."""
     return f"v{name.encode().hex()}_"
 
 
+@functools.cache
 def operands_variable(holder: str) -> str:
     return f"a{holder.encode().hex()}_"
 
@@ -83,6 +89,7 @@ class Joins:
         self._matched: set[str] = set()
         self._withdrawn: set[str] = set()
         self._facts: set[str] = set()
+        self._idle: list[tuple[Query, Sequence[Slot], list[list[set[Hashable]]]]] = []
 
     def add_fit(self, slot: Slot, signature: int, key: int, places: Sequence[int]) -> None:
         self.egraph.add_row(self._fit_table(len(places)), (slot.number, signature, key, *places))
@@ -93,12 +100,28 @@ class Joins:
         return self._fit_tables[places]
 
     def add_query(self, query: Query, slots: Sequence[Slot]) -> None:
+        bearers = defaultdict(list)
+        for site, slot in zip(query.sites, slots, strict=True):
+            names = [site.owner, *[_link_name(site, link) for link in slot.wiring.links]]
+            for name, shapes in zip(names, slot.shapes, strict=True):
+                bearers[name].append(shapes)
+        if _agree(query.sites, slots):
+            self._idle.append((query, slots, [sets for sets in bearers.values() if len(sets) > 1]))
+
+    def start_queries(self) -> None:
+        """Compiling a query is dear, so it waits until its sites have met tensors of one shape."""
+        idle, self._idle = self._idle, []
+        for query, slots, shared in idle:
+            if all(set.intersection(*sets) for sets in shared):
+                self._start(query, slots)
+            else:
+                self._idle.append((query, slots, shared))
+
+    def _start(self, query: Query, slots: Sequence[Slot]) -> None:
         linked = [
             [_link_name(site, link) for link in slot.wiring.links]
             for site, slot in zip(query.sites, slots, strict=True)
         ]
-        if not _agree(query.sites, slots):
-            return
         # What the table of matches holds: the name that outputs use, and the variable.
         columns: dict[str, str] = {}
         variables = []

@@ -154,6 +154,7 @@ class _Search:
         signatures = self.result.signatures
         while time.monotonic() < deadline:
             if self.indexed == len(signatures):
+                self.joins.start_queries()
                 return True
             op = signatures[self.indexed].op
             if op.variant != OPAQUE:
