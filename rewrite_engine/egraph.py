@@ -13,8 +13,8 @@ import itertools
 import os
 import re
 import tempfile
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,7 +23,7 @@ from egglog import bindings
 from rewrite_engine.errors import RewriteError
 
 _SCHEMA = """
-(sort E) (sort Ints (Vec i64)) (sort IntSet (Set i64))
+(sort E) (sort Ints (Vec i64))
 (constructor Node (i64 E) E) (constructor Pair (E E) E) (constructor At (E i64) E)
 (constructor Ref (i64) E)
 (ruleset load) (ruleset apply) (ruleset upkeep) (ruleset ask)
@@ -41,8 +41,12 @@ _SCHEMA = """
 (relation question (Ints))
 (rule ((question key)) ((delete (question key))) :ruleset apply)
 
-; A value with too many conversions of one kind is hidden from the rules, in all its layouts.
+; A conversion of an e-class into itself tells no rule anything.
 (relation conversion (i64 i64))
+(rule ((= a (Node s a)) (conversion s kind)) ((subsume (Node s a))) :ruleset upkeep)
+"""
+_CROWDING = """
+(sort IntSet (Set i64))
 (function converts (i64 i64 E E) Unit :no-merge)
 (function crowded (E) Unit :no-merge)
 (function conversions (i64 E) IntSet :merge (set-union old new))
@@ -53,9 +57,6 @@ _SCHEMA = """
 (rule ((crowded c) (converts s kind a c)) ((set (crowded a) ())) :ruleset upkeep)
 (rule ((crowded a) (converts s kind a c)) ((set (crowded c) ()) (subsume (Node s a)))
       :ruleset upkeep)
-
-; A conversion of an e-class into itself tells no rule anything.
-(rule ((converts s kind a a)) ((subsume (Node s a))) :ruleset upkeep)
 """
 _STEP = """
 (run-schedule (seq (run apply) (saturate (run upkeep)) {stages} (run ask))) (print-size Node)
@@ -108,7 +109,9 @@ class EGraph:
         path = Path(scratch.name)
         self._scratch_name = path.name
         self._egglog = bindings.EGraph(fact_directory=path.parent)
-        self._commands = [_SCHEMA.replace("{layouts}", str(min(layouts, 2**62)))]
+        self._commands = [_SCHEMA]
+        self._layouts = layouts
+        self._conversions: Counter[Hashable] = Counter()
         self._declared: set[str] = set()
         self._rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         self._stages = 0
@@ -150,6 +153,16 @@ class EGraph:
 
     def add_row(self, table: str, row: tuple[int, ...]) -> None:
         self._rows[table].append(row)
+
+    def add_conversion(self, signature: int, kind: int, source: Hashable) -> None:
+        """A value with too many conversions of one kind is hidden from rules, in all its layouts.
+
+        Counting them is dear, and waits until so many have one `source`: their operand's shape.
+        """
+        self.add_row("conversion", (signature, kind))
+        self._conversions[kind, source] += 1
+        if self._conversions[kind, source] > self._layouts:
+            self.declare(_CROWDING.format(layouts=self._layouts))
 
     def run_once(self, body: str, actions: str) -> None:
         """Runs one rule over all that the e-graph holds now."""

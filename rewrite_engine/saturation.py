@@ -156,13 +156,12 @@ class _Search:
             if self.indexed == len(signatures):
                 self.joins.start_queries()
                 return True
-            op = signatures[self.indexed].op
+            op, operands, _ = signature = signatures[self.indexed]
             if op.variant != OPAQUE:
-                if op.name in self.conversion_kinds:
-                    self.egraph.add_row(
-                        "conversion", (self.indexed, self.conversion_kinds[op.name])
-                    )
-                self.index.add(self.indexed, signatures[self.indexed])
+                if (kind := self.conversion_kinds.get(op.name)) is not None:
+                    source = tuple([operand.shape for operand in operands])
+                    self.egraph.add_conversion(self.indexed, kind, source)
+                self.index.add(self.indexed, signature)
             self.indexed += 1
         return False
 
