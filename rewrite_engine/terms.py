@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -117,6 +118,12 @@ class Op:
             return {**self.params, first: operands[0]}
         supply = iter(operands)
         return {name: _fill(value, supply) for name, value in self.params.items()}
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def unary_op(name: str, parameter: str, sizes: Shape, notes: tuple[Hashable, ...] = ()) -> Op:
+    """An op of one tensor and one list of sizes or axes. Rules build the same few very often."""
+    return Op(name, {"self": OPERAND, parameter: sizes}, "default", notes)
 
 
 def _fill(value: Any, operands: Iterator[Any]) -> Any:

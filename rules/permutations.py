@@ -1,12 +1,11 @@
 """Permutations of axes. As in torch, axis i of `permute(x, p)` is axis `p[i]` of `x`."""
 
-import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
 from rewrite_engine.language.registry import register
 from rewrite_engine.sizes import Shape
-from rewrite_engine.terms import OPERAND, Op, Term, Value
+from rewrite_engine.terms import Term, Value, unary_op
 
 T = TypeVar("T")
 Permutation = tuple[int, ...]
@@ -49,15 +48,10 @@ def is_matrix_transpose(term: Term) -> bool:
     return term.name == "permute" and term.rank > 1 and term["dims"] == swap_last_two(term.rank)
 
 
-@functools.lru_cache(maxsize=1 << 14)
-def _conversion(name: str, parameter: str, value: Shape) -> Op:
-    return Op(name, {"self": OPERAND, parameter: value}, "default")
-
-
 def permute(x: Value, p: Permutation) -> Value:
     if is_identity(p):
         return x
-    return Term(_conversion("permute", "dims", p), (x,), x.type.with_shape(permuted(x.shape, p)))
+    return Term(unary_op("permute", "dims", p), (x,), x.type.with_shape(permuted(x.shape, p)))
 
 
 def view(x: Value, shape: Shape) -> Value:
@@ -65,7 +59,7 @@ def view(x: Value, shape: Shape) -> Value:
         return x
     if type(x) is Term and x.name == "view":
         return view(x.operands[0], shape)
-    return Term(_conversion("view", "size", shape), (x,), x.type.with_shape(shape))
+    return Term(unary_op("view", "size", shape), (x,), x.type.with_shape(shape))
 
 
 @register

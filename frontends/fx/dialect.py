@@ -14,9 +14,10 @@ from rewrite_engine.frontends.fx import fakes, schemas, spelling
 from rewrite_engine.frontends.fx.effects import is_pure
 from rewrite_engine.frontends.fx.symbols import Symbols
 from rewrite_engine.sizes import Size, product
-from rewrite_engine.terms import OPERAND, Op, Term, Type, Value, split_operands
+from rewrite_engine.terms import Op, Term, Type, Value, split_operands, unary_op
 
 _NUMBERS = (bool, int, float, complex, Size)
+_SIZES = frozenset([int, Size])
 
 
 class TorchDialect:
@@ -141,16 +142,18 @@ def _conversion(name: str, x: Any, sizes: Any, notes: tuple[Any, ...]) -> Term |
     """Most terms are permutes and views in normal form, which need no help from torch."""
     if not isinstance(x, Value) or not x.dtype or type(sizes) is not tuple:
         return None
+    if not _SIZES.issuperset(map(type, sizes)):
+        return None
     shape = x.type.shape
     if name == "permute":
         if set(sizes) != set(range(len(shape))) or len(sizes) != len(shape):
             return None
-        params, shape = {"self": OPERAND, "dims": sizes}, tuple([shape[axis] for axis in sizes])
+        parameter, shape = "dims", tuple([shape[axis] for axis in sizes])
     elif -1 not in sizes and product(sizes) == product(shape):
-        params, shape = {"self": OPERAND, "size": sizes}, sizes
+        parameter, shape = "size", sizes
     else:
         return None
-    return Term(Op(name, params, "default", notes), (x,), x.type.with_shape(shape))
+    return Term(unary_op(name, parameter, sizes, notes), (x,), x.type.with_shape(shape))
 
 
 def _item(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term:

@@ -136,7 +136,7 @@ class _Lowering:
 
     def _find_size(self, node: fx.Node) -> None:
         value = self.values.get(node)
-        if not isinstance(value, int | torch.SymInt | tuple) or not node.op.startswith("call"):
+        if not isinstance(value, (int, torch.SymInt, tuple)) or not node.op.startswith("call"):
             return
         name = node.args[1] if node.target is getattr else node.target
         if op := schemas.unwrap(name):
@@ -218,7 +218,7 @@ class _Lowering:
         type = self.symbols.type(value)
         if self.result.is_edge and type != UNKNOWN:
             # A runtime's kernels need the dim orders of their operands to agree.
-            tensors = value if isinstance(value, list | tuple) else [value]
+            tensors = value if type.items else [value]
             return type if all(map(fakes.is_contiguous, tensors)) else UNKNOWN
         return type
 
@@ -265,6 +265,8 @@ class _Lowering:
         return term
 
     def _argument(self, value: Any) -> Any:
+        if isinstance(value, _LITERALS):
+            return value
         if isinstance(value, fx.Node):
             if value in self.result.sizes:
                 return self.result.sizes[value]
@@ -276,10 +278,8 @@ class _Lowering:
         elif isinstance(value, torch.SymInt):
             if (dim := self.symbols.dim(value)) is not None:
                 return dim
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             return tuple([self._argument(item) for item in value])
-        elif isinstance(value, _LITERALS):
-            return value
         elif isinstance(value, _LITERALS_OF_TORCH):
             return plain(value)
         raise _NoTerm

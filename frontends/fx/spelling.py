@@ -8,7 +8,7 @@ import torch
 from torch._ops import OpOverload
 
 from rewrite_engine.frontends.fx import schemas
-from rewrite_engine.terms import Op, Term, Type, Value, is_symbolic, split_operands
+from rewrite_engine.terms import Op, Term, Type, Value, is_symbolic, split_operands, unary_op
 
 _PERMUTES = ["transpose", "swapaxes", "swapdims", "t", "mT", "numpy_T", "movedim", "moveaxis"]
 _VIEWS = ["_unsafe_view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"]
@@ -66,11 +66,9 @@ def normal_term(
     target = RESPELLED.get(name, name)
     x = arguments.get("self", arguments.get("input"))
     if target == "permute":
-        return make_term(
-            target, "default", {"self": x, "dims": _dims(name, x, arguments)}, type, notes
-        )
+        return _conversion(unary_op(target, "dims", _dims(name, x, arguments), notes), x, type)
     if target == "view" and variant != "dtype":
-        return make_term(target, "default", {"self": x, "size": type.shape}, type, notes)
+        return _conversion(unary_op(target, "size", type.shape, notes), x, type)
     if target == "view":
         return make_term("view.dtype", variant, arguments, type, notes)
     if target in ("clone", "_to_copy") and isinstance(x, Value) and x.type.device == type.device:
@@ -94,6 +92,12 @@ def normal_term(
             value = normal_axes(op, arguments, type, parameter.name, arguments[parameter.name])
             arguments = {**arguments, parameter.name: value}
     return make_term(name, schemas.variant_of(op), arguments, type, notes)
+
+
+def _conversion(op: Op, x: Any, type: Type) -> Term:
+    if x.constant and not is_symbolic(type.shape):
+        type = type._replace(constant=True)
+    return Term(op, (x,), type)
 
 
 @functools.cache

@@ -110,7 +110,7 @@ class Symbols:
         return is_known and all(map(self.is_computable, expression.args))
 
     def type(self, value: Any) -> Type:
-        if isinstance(value, list | tuple):
+        if isinstance(value, (list, tuple)):
             items = tuple(map(self.type, value))
             return Type(items=items) if items and all(item.dtype for item in items) else UNKNOWN
         if not is_plain_tensor(value):
