@@ -36,6 +36,7 @@ class Index:
         """By key: what a site contributes to a match, and the first signature that gave that."""
         self._groups: dict[Hashable, _Group] = defaultdict(_Group)
         self._by_op: dict[tuple[str, str], list[_Group]] = {}
+        self._numbers: dict[Hashable, int] = {}
         self._slot_numbers = itertools.count()
         for query in queries:
             for site in query.sites:
@@ -69,12 +70,24 @@ class Index:
                 if key == len(self.fits):
                     self.fits.append((bindings, number))
                 wired, holes = zip(*links, strict=True) if links else ((), ())
-                wiring = wired, is_unary or not links, bool(tensors)
+                more = [] if is_unary else [hole.arity + hole.index for hole in holes]
+                shared = self._parameters(site, bindings) if site.linked != site.nested else {}
+                wiring = wired, is_unary or not links, bool(tensors), (*shared,)
                 slot = group.slots.get(wiring) or self._new_slot(group, Wiring(*wiring))
-                places = () if is_unary else [hole.arity + hole.index for hole in holes]
-                self.joins.add_fit(slot, number, key, places)
+                self.joins.add_fit(slot, number, key, [*more, *shared.values()])
                 for shapes, value in zip(slot.shapes, (term, *holes), strict=True):
                     shapes.add(len(value.type.items) or value.type.shape)
+
+    def _parameters(self, site: Site, bindings: Bindings) -> dict[int, int]:
+        """A number for each parameter that other sites must agree on, by its place in `linked`."""
+        numbers = {}
+        for position, name in enumerate(site.linked):
+            if name in bindings:
+                tensors: list[Value] = []
+                identity = _identity([bindings[name]], tensors)
+                if not tensors:
+                    numbers[position] = self._numbers.setdefault(identity, len(self._numbers))
+        return numbers
 
     def _new_slot(self, group: _Group, wiring: Wiring) -> Slot:
         """A query goes to the e-graph only once each of its sites has something to match."""

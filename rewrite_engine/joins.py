@@ -22,6 +22,8 @@ class Wiring(NamedTuple):
     is_direct: bool
     """Whether there is no operand to look for: none is linked, or there is only one."""
     keeps_operands: bool
+    parameters: tuple[int, ...]
+    """The positions of the linked variables that hold no tensor."""
 
 
 class Slot:
@@ -91,13 +93,14 @@ class Joins:
         self._facts: set[str] = set()
         self._idle: list[tuple[Query, Sequence[Slot], list[list[set[Hashable]]]]] = []
 
-    def add_fit(self, slot: Slot, signature: int, key: int, places: Sequence[int]) -> None:
-        self.egraph.add_row(self._fit_table(len(places)), (slot.number, signature, key, *places))
+    def add_fit(self, slot: Slot, signature: int, key: int, more: Sequence[int]) -> None:
+        """`more` is the places of the linked operands, then a number for each linked parameter."""
+        self.egraph.add_row(self._fit_table(len(more)), (slot.number, signature, key, *more))
 
-    def _fit_table(self, places: int) -> str:
-        if places not in self._fit_tables:
-            self._fit_tables[places] = self.egraph.table("fit", 3 + places)
-        return self._fit_tables[places]
+    def _fit_table(self, more: int) -> str:
+        if more not in self._fit_tables:
+            self._fit_tables[more] = self.egraph.table("fit", 3 + more)
+        return self._fit_tables[more]
 
     def add_query(self, query: Query, slots: Sequence[Slot]) -> None:
         bearers = defaultdict(list)
@@ -128,7 +131,9 @@ class Joins:
         for index, (site, slot) in enumerate(zip(query.sites, slots, strict=True)):
             value, links = value_variable(site.owner), [*map(value_variable, linked[index])]
             operands = links[0] if slot.wiring.is_direct and links else f"operands{index}_"
-            variables.append((f"k{index}_", value, operands, *links * (not slot.wiring.is_direct)))
+            shared = [f"i{value_variable(site.linked[i])}" for i in slot.wiring.parameters]
+            inner = [] if slot.wiring.is_direct else links
+            variables.append((f"k{index}_", *shared, value, operands, *inner))
             if site.is_root or site.owner in site.exported:
                 columns[value] = value
             if slot.wiring.keeps_operands:
@@ -139,7 +144,7 @@ class Joins:
         if (
             len(slots) == 1
             and slot.wiring.is_direct
-            and not (site.is_repeated or site.needs_single_user)
+            and not (site.is_repeated or site.needs_single_user or slot.wiring.parameters)
         ):
             key, value, operands = variables[0]
             fit = _Atom(f"{self._fit_table(0)} {slot.number}", ("is", key))
@@ -173,7 +178,7 @@ class Joins:
         return bool(ready)
 
     def _site(self, site: Site, slot: Slot, variables: tuple[str, ...]) -> _Atom:
-        """The e-nodes that fit a site: key, value, operands, and the linked ones of several."""
+        """The e-nodes that fit a site: key, parameters, value, operands, and the linked ones of several."""
         count = 0 if slot.wiring.is_direct else len(slot.wiring.links)
         places, links = numbered("ip", count), numbered("link", count)
         needs = [_Atom("At", (link, "a", place)) for link, place in zip(links, places, strict=True)]
@@ -181,11 +186,12 @@ class Joins:
             needs.append(_Atom(self._given_nodes(), ("is", "a")))
         if site.needs_single_user:
             needs.append(_Atom(self._single_user_values(), ("v",)))
-        fit = _Atom(f"{self._fit_table(count)} {slot.number}", ("is", "k", *places))
-        joined = fit
+        shared = numbered("iq", len(slot.wiring.parameters))
+        table = self._fit_table(count + len(shared))
+        joined = _Atom(f"{table} {slot.number}", ("is", "k", *places, *shared))
         for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
             later = {name for need in needs[index:] for name in need.variables}
-            joined = self._join(joined, atom, later | {"k", "v", "a", *links})
+            joined = self._join(joined, atom, later | {"k", *shared, "v", "a", *links})
         return joined._replace(variables=variables)
 
     def _join(self, left: _Atom, right: _Atom, kept: set[str]) -> _Atom:
@@ -266,8 +272,9 @@ def _agree(sites: Sequence[Site], slots: Sequence[Slot]) -> bool:
 
 def _connected_order(variables: list[tuple[str, ...]]) -> list[int]:
     """The sites, each where it can be after one that it shares an e-class with."""
-    order, known = [0], set(variables[0])
+    classes = [{name for name in own if _sorts([name]) == ["E"]} for own in variables]
+    order, known = [0], set(classes[0])
     while rest := [index for index in range(len(variables)) if index not in order]:
-        order.append(next((i for i in rest if known.intersection(variables[i])), rest[0]))
-        known.update(variables[order[-1]])
+        order.append(next((i for i in rest if known & classes[i]), rest[0]))
+        known |= classes[order[-1]]
     return order

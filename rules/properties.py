@@ -20,6 +20,12 @@ def shape(x: Any) -> Shape:
 
 
 @register
+def operand_shape(term: Term) -> Shape:
+    """Of the first operand."""
+    return term.operands[0].shape if term.operands else ()
+
+
+@register
 def rank(x: Any) -> int:
     return len(shape(x))
 

@@ -207,7 +207,9 @@ class Search:
         return Instance(state.harvest, state.terms, state.values, state.bindings, answers)
 
 
-def _linked(site: Site, links: list[tuple[Link, Hole]], before: Instance, after: Instance) -> dict[str, Any] | None:
+def _linked(
+    site: Site, links: list[tuple[Link, Hole]], before: Instance, after: Instance
+) -> dict[str, Any] | None:
     """The tensors that the site shares with others, if each is one tensor throughout."""
     linked: dict[str, Any] = {}
     for (position, index), hole in links:

@@ -181,7 +181,9 @@ def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Itera
     try:
         for index, clause in enumerate(clauses):
             if type(clause) is Let:
-                found = [*unify(clause.pattern, evaluate(clause.value, bindings, context), bindings)]
+                found = [
+                    *unify(clause.pattern, evaluate(clause.value, bindings, context), bindings)
+                ]
             elif type(clause) is Goal:
                 found = _answers(clause, bindings, context)
             elif evaluate(clause, bindings, context):
