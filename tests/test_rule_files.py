@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from rule_helpers import run, write
 
-from rewrite_engine import RuleError, register
+from rewrite_engine import OpPattern, Rule, RuleError, Var, register
 from rewrite_engine.api import rule_set
 from rewrite_engine.language import registry
 from rewrite_engine.language.query import compile_rule
@@ -81,6 +81,12 @@ FAULTS = {
     "rule r: neg(x) => x if ^is_identiy(x)": "did you mean `is_identity`?",
     "rule r: ^cumsum(x, dimm=0) => x": "no argument `dimm`; did you mean `dim`?",
     "rule r: neg(x) => ^add(x, x, alpah=2)": "did you mean `alpha`?",
+    'rule r: neg(x) => x if ^dtype(x) == "flaot32"': "dtype `flaot32`; did you mean `float32`?",
+    'rule r: neg(x) => x if "torch.int8" != ^dtype(x)': "did you mean `int8`?",
+    'forbid neg(x) if ^dtype(x) in ["int8", "half"]': "did you mean `float16`?",
+    'fixed neg if ^dtype(self) == "long"': "did you mean `int64`?",
+    'rule r: ^_to_copy(x, "float") => x': "did you mean `float32`?",
+    'rule r: neg(x) => ^_to_copy(x, dtype="bf16")': "unknown dtype `bf16`",
     "rule r: ^neg(x, compose=1) => x": "no argument `compose`",
     "rule r: ^neg(x, y) => x": "takes (self), but is given 2",
     "rule r: ^cumsum(x) => x": "needs its argument `dim`; bind it",
@@ -149,6 +155,17 @@ def test_a_fault_is_located_and_explained(tmp_path, marked):
     assert re.search(".*".join(map(re.escape, FAULTS[marked].split(".*"))), error.message)
     assert str(error).startswith(f"{path}:3:{marked.index('^') + 1}: ")
     assert str(error).endswith(f"\n    {line}\n    {' ' * marked.index('^')}^")
+
+
+def test_every_dtype_and_type_of_literal_may_be_named(tmp_path):
+    dtypes = {str(d) for d in vars(torch).values() if isinstance(d, torch.dtype)}
+    names = [*(name.removeprefix("torch.") for name in dtypes), "int", "float"]
+    assert rule_set(write(tmp_path, f"rule r: add(x, c) => x if dtype(c) in {names}")).rules
+
+
+def test_a_variable_with_a_misspelt_dtype():
+    x = Var("x", dtype="flaot32")
+    assert "did you mean `float32`?" in refusal(Rule("r", OpPattern("neg", x), x)).message
 
 
 def test_the_caret_follows_tabs(tmp_path):

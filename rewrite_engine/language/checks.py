@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,15 @@ from rewrite_engine.language.registry import FUNCTIONS, ROLES
 from rewrite_engine.language.rule import Description, Rule, RuleSet, always_bound, did_you_mean
 
 SINGLE_USER = "single_user"
+
+_COMMON_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
+_COMMON_DTYPES |= {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+_RARE_DTYPE = re.compile(r"u?int([1-8]|16|32|64)|b?complex32|(qu?int|bits|float[468]_)\w+")
+"""By form and not by list, since each release of an IR adds to these."""
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
+_DTYPE_ALIASES |= {"short": "int16", "int": "int32", "long": "int64"}
+_LITERAL_TYPES = ("int", "float", "complex", "str", "tuple", "NoneType", "Size")
+"""What `dtype(x)` gives where `x` is no tensor."""
 
 
 class Checker:
@@ -99,6 +109,8 @@ class Checker:
             raise RuleError("`*` in a pattern takes a variable")
         if hasattr(pattern, "__array__") and getattr(pattern, "shape", None):
             raise RuleError("a pattern cannot hold a tensor; bind a variable and constrain it")
+        if isinstance(pattern, Var) and isinstance(pattern.dtype, str):
+            _check_dtype(pattern.dtype.removeprefix("torch."), pattern.location)
         if not isinstance(pattern, OpPattern):
             return pattern
         if reuses_op(pattern):
@@ -145,6 +157,7 @@ class Checker:
         if "{" in call.spelling:
             for operand in call.args:
                 _refuse_op(operand)
+            _check_compared_dtypes(call)
         elif call.location and is_users and self.dialect.op_name(call.spelling):
             # Functions come before ops, so this one would change what other files mean.
             message = f"`{call.spelling}` is an op, and also a function that {home} registers"
@@ -152,9 +165,15 @@ class Checker:
         _check_call(call)
 
     def _call(self, name: str, call: OpPattern, is_built: bool) -> None:
-        faults = [_fault(name, o, call, is_built) for o in self.dialect.overloads(name)]
+        overloads = self.dialect.overloads(name)
+        faults = [_fault(name, overload, call, is_built) for overload in overloads]
         if all(faults):
             raise RuleError(min(fault for fault in faults if fault)[1], call.location)
+        # A custom op may take any string under the name `dtype`.
+        if "::" not in name:
+            parameters = overloads[faults.index(None)]
+            arguments = dict(zip([p.name for p in parameters], call.args, strict=False))
+            _check_dtype((arguments | call.kwargs).get("dtype"), call.location)
 
     def description(self, name: str, description: Description) -> None:
         location = description.location
@@ -197,6 +216,27 @@ def _needs_role(parameter: Parameter, description: Description) -> bool:
     if parameter.name in description.roles:
         return False
     return parameter.is_axis or (parameter.is_tensor and ANY_TENSOR not in description.roles)
+
+
+def _check_dtype(name: Any, location: Location | None) -> None:
+    if isinstance(name, str) and name not in _COMMON_DTYPES and not _RARE_DTYPE.fullmatch(name):
+        bare = name.removeprefix("torch.")
+        advice = did_you_mean(_DTYPE_ALIASES.get(bare, bare), _COMMON_DTYPES)
+        raise RuleError(f"unknown dtype `{name}`{advice}", location)
+
+
+def _check_compared_dtypes(operator: Call) -> None:
+    """A condition on a misspelt dtype would silently never hold, or always."""
+    if operator.spelling in ("{} == {}", "{} != {}"):
+        left, right = operator.args
+        pairs = [(left, right), (right, left)]
+    elif operator.spelling == "{} in {}" and isinstance(operator.args[1], tuple):
+        pairs = [(operator.args[0], item) for item in operator.args[1]]
+    else:
+        return
+    for asked, name in pairs:
+        if isinstance(asked, Call) and asked.spelling == "dtype" and name not in _LITERAL_TYPES:
+            _check_dtype(name, asked.location)
 
 
 def _check_step(step: OpPattern) -> None:
