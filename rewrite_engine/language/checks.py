@@ -75,7 +75,7 @@ class Checker:
         ops = [part for part in walk((rule.roots, rule.given)) if isinstance(part, OpPattern)]
         if len(ops) != 1 or ops[0] is not rule.roots[0] or ops[0].repeat:
             raise RuleError("a cost is declared for one op, over variables", rule.location)
-        _refuse_op(rule.output)
+        self._refuse_op(rule.output)
         is_number = isinstance(rule.output, int | float) and rule.output >= 0
         if not is_number and not isinstance(rule.output, Var | Call):
             message = f"a cost is a number, 0 or more, not `{show(rule.output)}`"
@@ -90,7 +90,7 @@ class Checker:
             checked.given = self._pattern(rule.given, reused)
             self.expression((rule.output, *rule.clauses))
             for clause in rule.clauses:
-                _refuse_op(clause)
+                self._refuse_op(clause)
         except RuleError as error:
             raise rule.error(error.message, error.location) from None
         return checked
@@ -156,13 +156,24 @@ class Checker:
         is_users = not home.startswith("rewrite_engine.")
         if "{" in call.spelling:
             for operand in call.args:
-                _refuse_op(operand)
+                self._refuse_op(operand)
             _check_compared_dtypes(call)
         elif call.location and is_users and self.dialect.op_name(call.spelling):
             # Functions come before ops, so this one would change what other files mean.
             message = f"`{call.spelling}` is an op, and also a function that {home} registers"
             raise RuleError(f"{message}; give the function another name", call.location)
         _check_call(call)
+
+    def _refuse_op(self, part: Any) -> None:
+        """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
+        if isinstance(part, OpPattern):
+            name = part.op.name if reuses_op(part) else str(part.op)
+            message = f"`{name}` is an op, whose value is not known before the model runs"
+            advice = did_you_mean(name, FUNCTIONS)
+            if not reuses_op(part) and self.dialect.op_name(part.op) is None:
+                message = f"unknown function `{name}`"
+                advice = advice or "; import the module that registers it first"
+            raise RuleError(message + advice, part.location)
 
     def _call(self, name: str, call: OpPattern, is_built: bool) -> None:
         overloads = self.dialect.overloads(name)
@@ -182,7 +193,7 @@ class Checker:
                 raise RuleError(f"unknown role `{role}`{did_you_mean(role, ROLES)}", location)
         self.expression(description.clauses)
         for clause in description.clauses:
-            _refuse_op(clause)
+            self._refuse_op(clause)
         roles = set(description.roles.values())
         has_mover = any(role == "shape" or ROLES[role] for role in roles - {"fixed"})
         if roles and not has_mover and set(description.results) != {"fixed"}:
@@ -192,12 +203,11 @@ class Checker:
         if self.is_family(name) or not (description.roles or description.clauses):
             return
         overloads = self.dialect.overloads(name)
-        known = {p.name for overload in overloads for p in overload}
+        known = list(dict.fromkeys(p.name for overload in overloads for p in overload))
         tensors = {p.name for overload in overloads for p in overload if p.is_tensor}
         for argument in [*description.roles, *names(description.clauses)]:
             if argument not in known and argument != ANY_TENSOR:
-                message = f"`{name}` has no argument `{argument}`"
-                raise RuleError(message + did_you_mean(argument, known), location)
+                raise RuleError(_no_argument(name, argument, known), location)
         for argument, role in description.roles.items():
             if role != "fixed" and ROLES[role] != (argument in tensors or argument == ANY_TENSOR):
                 kind = "no tensor" if ROLES[role] else "a tensor"
@@ -210,6 +220,11 @@ class Checker:
         if unsaid and description.roles:
             message = f"give `{unsaid[0]}` of `{name}` a role; `fixed` leaves it as it is"
             raise RuleError(message, location)
+
+
+def _no_argument(name: str, argument: str, known: Sequence[str]) -> str:
+    advice = did_you_mean(argument, known) or f"; it takes ({', '.join(known)})"
+    return f"`{name}` has no argument `{argument}`{advice}"
 
 
 def _needs_role(parameter: Parameter, description: Description) -> bool:
@@ -262,14 +277,6 @@ def _reused_ops(rule: Rule) -> set[str]:
     return {use.op.name for use in uses}
 
 
-def _refuse_op(part: Any) -> None:
-    """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
-    if isinstance(part, OpPattern):
-        name = part.op.name if reuses_op(part) else str(part.op)
-        message = f"`{name}` is an op, whose value is not known before the model runs"
-        raise RuleError(message + did_you_mean(name, FUNCTIONS), part.location)
-
-
 def _is_property(name: str) -> bool:
     """Whether a registered function can be asked about an op alone."""
     if name not in FUNCTIONS or FUNCTIONS[name].is_relation:
@@ -301,8 +308,7 @@ def _fault(
     extra = [key for key in call.kwargs if key not in known]
     for key in extra:
         if is_built or not (key == SINGLE_USER or _is_property(key)):
-            advice = did_you_mean(key, known)
-            return 1 if advice else 2, f"`{name}` has no argument `{key}`{advice}"
+            return 1 if did_you_mean(key, known) else 2, _no_argument(name, key, known)
     if Star in map(type, call.args):
         return None
     if len(call.args) > len(known):

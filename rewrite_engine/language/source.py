@@ -24,9 +24,17 @@ _WIDE_MARKS = {
 _LINE_END = re.compile(r"\r\n?|\n")
 _ADVICE = {
     ".": 'write an op as `add` or `my_backend::op`, a dtype as `"float32"`, a number as `0.5`',
+    "&": "write `and`",
+    "!": "write `not`",
     **dict.fromkeys("\"'", "a string must end on its line"),
     **dict.fromkeys("“”‘’", "use straight quotes"),
 }
+_SLIPS = {
+    ("-", ">"): "a rule's arrow is `=>` or `<=>`",
+    ("", "="): "compare with `==`; a rule's arrow is `=>`",
+    ("", "//"): "a comment starts with `#`",
+}
+"""By the text before an unexpected token, and the token."""
 _TOKEN_WORDS = {
     "NAME": "a name",
     "NUMBER": "a number",
@@ -110,10 +118,19 @@ class Source:
         found = _TOKEN_WORDS["$END"] if token.type == "$END" else f"`{token}`"
         keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
         message = f"expected {' or '.join(expected)}, found {found}"
-        message += did_you_mean(str(token), keywords)
+        message += self._slip(token, accepted) or did_you_mean(str(token), keywords)
         if token.type == "$END":
             return self.error(message, token.end_line or 1, token.end_column or 1)
         return RuleError(message, self.locate(token))
+
+    def _slip(self, token: lark.Token, accepted: set[str]) -> str:
+        """Advice for a habit from another language."""
+        if token == "," and "RPAR" in accepted:
+            return "; a list is written `[a, b]`"
+        for (before, text), advice in _SLIPS.items():
+            if token == text and self.text.endswith(before, 0, token.start_pos):
+                return f"; {advice}"
+        return ""
 
 
 def _spelled(terminal: str) -> str:
