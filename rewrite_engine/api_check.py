@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rewrite_engine.api import Rules, rule_set
-from rewrite_engine.errors import OptionError
+from rewrite_engine.api import Rules, listed_rules, rule_set
+from rewrite_engine.errors import Location, OptionError
 from rewrite_engine.frontends.check import RuleChecker
 from rewrite_engine.frontends.check.calls import members
 from rewrite_engine.language.evaluate import DESCRIBED
@@ -12,6 +12,7 @@ from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.patterns import OpPattern, Var, walk
 from rewrite_engine.language.rule import Description, Rule, RuleSet
 from rewrite_engine.language.subsumption import subsumed
+from rewrite_engine.rules import SETS
 from rewrite_engine.verdicts import CheckReport, Verdict
 
 _WORST_FIRST = ("unsound", "untested", "passed")
@@ -22,6 +23,7 @@ def check(rules: Rules = None, *, seed: int = 0, instances: int = 100) -> CheckR
 
     Args:
         rules: As for `optimize`. Their `op` and `commutative` declarations are checked too.
+            A built-in set is checked if it is named here, and not if a file only includes it.
         seed: The same seed gives the same report.
         instances: How many to try for each rule. One that is hard to satisfy may get fewer.
     """
@@ -29,16 +31,24 @@ def check(rules: Rules = None, *, seed: int = 0, instances: int = 100) -> CheckR
         raise OptionError(f"seed must be an integer, not {seed!r}")
     if type(instances) is not int or instances < 1:
         raise OptionError(f"instances must be an integer, 1 or more: got {instances!r}")
-    chosen = rule_set(rules)
+    sources = listed_rules(rules)
+    chosen = rule_set(sources)
+    included = _built_in_rules(list(SETS)) - _built_in_rules(sources)
     checker = RuleChecker(chosen, seed, instances)
     covered = subsumed(chosen.rules)
     verdicts = {}
-    for name in dict.fromkeys(rule.name for rule in chosen.rules):
+    for name in dict.fromkeys(rule.name for rule in chosen.rules if rule.location not in included):
         directions = [rule for rule in chosen.rules if rule.name == name]
         verdict = _worst([checker.verdict([rule]) for rule in directions])
         location = directions[0].location
         verdicts[name] = replace(verdict, location=location, subsumed_by=covered.get(name))
     return CheckReport(verdicts | dict(_declarations(checker)))
+
+
+def _built_in_rules(sources: list[object]) -> set[Location | None]:
+    """Where the rules of the named sets are. A user's rule may have the name of one."""
+    names = [source for source in sources if isinstance(source, str) and source in SETS]
+    return {rule.location for rule in rule_set(names).rules}
 
 
 def _worst(verdicts: list[Verdict]) -> Verdict:

@@ -183,3 +183,9 @@ def test_a_subsumed_rule_is_flagged_and_still_ok(written):
     assert report.ok
     assert report.verdicts["narrow"].subsumed_by == "wide"
     assert "subsumed by wide" in str(report)
+
+
+def test_a_built_in_set_is_checked_only_if_it_is_named(written):
+    path = written('include "matmul"\nrule silu: neg(neg(x)) => x')
+    assert list(check(path, instances=5).verdicts) == ["silu"]
+    assert len(check([path, "matmul"], instances=5).verdicts) == len(rule_set(path).rules)
