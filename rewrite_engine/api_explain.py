@@ -51,6 +51,9 @@ def _holding(name: str, rules: Rules) -> list[Any]:
     homes = {rule.name: home for home in SETS for rule in rule_set(home).rules}
     if name not in homes:
         advice = did_you_mean(name, known) or did_you_mean(name, homes)
+        if name.endswith(".rules"):
+            advice = "; give the file in `rules`, and here the name of a rule in it"
+        advice = advice or "; if it is your own, give its file in `rules`"
         raise OptionError(f"unknown rule `{name}`{advice}")
     if rules is not None:
         raise OptionError(f"rule `{name}` is in the set `{homes[name]}`; add that to the rules")

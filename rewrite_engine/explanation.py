@@ -12,6 +12,7 @@ from rewrite_engine.dialect import Dialect
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import Matched
 from rewrite_engine.language.query import Query
+from rewrite_engine.language.rule import Rule
 from rewrite_engine.limits import StopReason
 from rewrite_engine.pipeline import Pipeline, queries
 from rewrite_engine.saturation import Saturated
@@ -59,11 +60,14 @@ def explain_rule(name: str, pipeline: Pipeline, subjects: Sequence[Subject]) -> 
     compiled, report = queries(rules), pipeline.report
     tally = report.rules[name]
     best: dict[tuple[int, str], _Finding] = {}
+    tried: set[Rule] = set()
     for number, subject in enumerate(subjects):
         context = Context(pipeline.rules, subject.dialect)
         cost = CostModel(queries(pipeline.rules.costs), context, pipeline.cost)
         for saturated in subject.egraphs:
-            for finding in _Inquiry(saturated, subject, context, cost).findings(compiled):
+            inquiry = _Inquiry(saturated, subject, context, cost)
+            tried.update(query.rule for query in compiled if inquiry.has_root(query))
+            for finding in inquiry.findings(compiled):
                 rival = best.get((number, finding.node))
                 if rival is None or finding.progress > rival.progress:
                     best[number, finding.node] = finding
@@ -81,9 +85,11 @@ def explain_rule(name: str, pipeline: Pipeline, subjects: Sequence[Subject]) -> 
         lines += _section("In the result:", list(_kept(name, subjects)) or bare)
     else:
         lines += _section("Matches, and what they cost:", matches)
+    # The misses of a two-way rule may all be those of its other side.
+    untried = [query for query in compiled if query.rule not in tried]
+    if untried and outcome == "never matched":
+        lines += _absent(untried, subjects)
     lines += _section("Nearest misses:", misses)
-    if not findings:
-        lines += _absent(compiled, subjects)
     if report.stop_reason is not StopReason.SATURATED and not tally.kept:
         stopped = "this rule" if name in report.stopped_rules else "the search"
         lines += ["", f"A limit stopped {stopped} early ({report.stop_reason}); see `Limits`."]
@@ -162,6 +168,10 @@ class _Inquiry:
     def _origin(self, index: int) -> int:
         nearest = self.origins.get(self.saturated.nodes[index].eclass, 0)
         return self.node_origins.get(index, nearest)
+
+    def has_root(self, query: Query) -> bool:
+        indices = range(len(self.saturated.nodes))
+        return any(self.retracer.has_op(query.sites[0], index) for index in indices)
 
     def findings(self, compiled: Sequence[Query]) -> Iterator[_Finding]:
         """At the model's own nodes and, if it matches at none, at those that rules made."""

@@ -151,3 +151,15 @@ def test_the_branches_of_a_cond_are_searched():
 def test_an_unknown_rule(rule, rules, complaint):
     with pytest.raises(OptionError, match=complaint):
         explained(lambda x: -x, rule, rules=rules)
+
+
+def test_a_side_whose_op_the_model_lacks_is_named_first(tmp_path):
+    path = write(tmp_path, "rule r: cosh(x) <=> abs(cosh(x))")
+    explanation = explained(lambda x: x.cos().abs(), "r", rules=[path])
+    assert says(explanation, "expected `cosh`", "found only cos (1), abs (1)", "", "Nearest misses")
+
+
+@pytest.mark.parametrize("name", ["my_own", "mine.rules"])
+def test_a_rule_whose_file_was_not_given(name):
+    with pytest.raises(OptionError, match="file in `rules`"):
+        explained(lambda x: -x, name)
