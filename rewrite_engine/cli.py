@@ -89,6 +89,9 @@ def optimize(
             layouts=max_layouts,
             rank=max_rank,
         )
+        if output.suffix == ".pte":
+            advice = "the result is a .pt2 archive; for ExecuTorch, lower it or use `RewritePass`"
+            raise OptionError(f"cannot write {output}: {advice}")
         rule_files = [Path(name) for name in rules or ()]
         # The result may take the model's place, but no other output may.
         check_outputs([output], spared=rule_files)

@@ -101,6 +101,10 @@ def test_optimize_writes_everything_asked_for():
     assert not list(Path().glob(".*"))
 
 
+def test_the_output_cannot_pass_for_an_executorch_program():
+    assert "RewritePass" in fails("optimize", "model.pt2", "-o", "model.pte")
+
+
 def test_the_output_loads_without_this_package():
     succeeds(*OPTIMIZE)
     script = """
