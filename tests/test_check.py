@@ -62,6 +62,21 @@ def test_every_built_in_rule_is_instantiated_and_sound(name):
             "checked::running_total(x, d, g) => mul(cumsum(x, d), g)  if is_float(x)",
             id="a custom op",
         ),
+        pytest.param(
+            "clamp(x, 0, 6) => relu(x)  if is_float(x)",
+            "clamp(x, 0, 6) => relu6(x)  if is_float(x)",
+            id="a dropped threshold",
+        ),
+        pytest.param(
+            "convolution(x, w, b, s, p, d, t, o, _) => convolution(x, w, b, s, p, d, t, o, 1)",
+            "convolution(x, w, b, s, p, d, t, o, g) => convolution(x, w, b, s, p, d, t, o, g)",
+            id="dropped groups",
+        ),
+        pytest.param(
+            "avg_pool2d(x, k, s, p, c, _) => avg_pool2d(x, k, s, p, c)",
+            "avg_pool2d(x, k, s, [0, 0], c, _) => avg_pool2d(x, k, s, [0, 0], c)",
+            id="padding counted in a mean",
+        ),
     ],
 )
 def test_a_mistake_is_caught_and_its_repair_passes(written, wrong, right):

@@ -1,6 +1,7 @@
 """Random arguments for an op, guided by its schema and by what the instance holds already."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from random import Random
@@ -27,6 +28,8 @@ _WORDS = {
     "padding": ["same", "valid"],
 }
 _LARGEST_HARVESTED = 1024
+_REACH = 2
+_CONVOLUTION = re.compile(r"convolution|conv([123])d")
 
 
 @dataclass(frozen=True)
@@ -40,9 +43,14 @@ class Style:
     constants: float
     """The chance that a tensor other than the first is a constant."""
     is_positive: bool
+    reach: float
+    """Floats lie within this of 0, or if they are positive, within twice this."""
 
     @staticmethod
-    def draw(random: Random, is_small: bool) -> "Style":
+    def draw(random: Random, is_small: bool, literals: Iterable[Any]) -> "Style":
+        # One of the rule's numbers may be a threshold, as in `clamp(x, 0, 6)`.
+        numbers = [abs(n) for n in literals if type(n) in (int, float)]
+        large = [n for n in numbers if _REACH <= n <= _LARGEST_HARVESTED]
         # Equal extents hide shape errors and so show silent ones; distinct ones do the opposite.
         extents = random.choice(
             [(2,), (3,), (2, 3, 4, 5), (2, 3, 4, 5), (4,), (2, 4, 6), (1, 2, 3), (1, 2, 3, 4)]
@@ -56,6 +64,7 @@ class Style:
             rank=random.choice([1, 2, 2, 3] if is_small else [0, 1, 2, 2, 3, 3, 3, 3, 4, 4, 4, 5]),
             constants=random.choice([0, 0, 0.5, 1]),
             is_positive=random.random() < 0.3,
+            reach=2 * random.choice(large) if large and random.random() < 0.25 else _REACH,
         )
 
 
@@ -108,6 +117,10 @@ class Draws:
             number = self._number()
             is_literal = self.chance(0.7) or abs(number) > _LARGEST_HARVESTED
             return number if is_literal else Leaf(torch.tensor(float(number)), is_constant=True)
+        if _CONVOLUTION.fullmatch(op) and self.operands and self.chance(0.7):
+            fitting = self._for_convolution(op, name, variable or Var(name))
+            if fitting is not None:
+                return fitting
         if kind in ("Tensor", "Operand"):
             is_per_channel = "batch_norm" in op and bool(self.operands)
             shape = self.operands[0][1:2] if is_per_channel else self._shape()
@@ -118,6 +131,23 @@ class Draws:
             count = self.random.choice([1, 2, 2, 3])
             return tuple([self.argument(op, name, kind[5:-1]) for _ in range(count)])
         return self._scalar(name, kind)
+
+    def _for_convolution(self, op: str, name: str, variable: Var) -> Leaf | int | None:
+        """Channels, weight and groups seldom agree by chance, and then only for one group."""
+        image, weight = self.operands[0], self.operands[-1]
+        spatial = len(image) - 2 if op == "convolution" else int(op[4])
+        if not 0 < spatial < len(image) or not (channels := image[-spatial - 1]):
+            return None
+        if name == "weight":
+            groups = self.random.choice([1, 1, channels, 2 if channels % 2 == 0 else 1])
+            kernel = [self.random.randint(1, min(size, 3) or 1) for size in image[-spatial:]]
+            outputs = groups * self.random.randint(1, 3)
+            return self._tensor(name, (outputs, channels // groups, *kernel), variable)
+        if name == "bias":
+            return self._tensor(name, weight[:1], variable)
+        if name == "groups" and self.operands[1:] and min(self.operands[1][1:2], default=0):
+            return channels // self.operands[1][1]
+        return None
 
     def _scalar(self, name: str, kind: str) -> Any:
         choice = self.random.choice
@@ -193,6 +223,8 @@ class Draws:
         if kind.is_floating_point or kind.is_complex:
             data = (data + self.random.choice([0.25, 0.375, 0.75])) * (4 / max(count, 1))
             data = data if self.style.is_positive else data - 2
+            # The narrow types would overflow.
+            data = data * (self.style.reach / _REACH) if kind.itemsize >= 4 else data
         elif is_index or kind == torch.bool:
             data = data % (min(self._subject, default=1) or 1 if is_index else 2)
         else:
@@ -260,7 +292,7 @@ class Draws:
             "output_padding": lambda shape: self._spatial(shape, 0),
             "stride": self._spatial,
             "dilation": self._spatial,
-            "kernel_size": self._spatial,
+            "kernel_size": lambda shape: self._spatial(shape, self.random.choice([1, 2, 2])),
             "normalized_shape": lambda shape: shape[-self.random.choice([1, 1, 2]) :],
             "split_sizes": lambda shape: (1, self.random.choice(shape or (1,)) - 1),
             "size": lambda _: self._fresh_shape(self.style.rank),
@@ -289,7 +321,7 @@ class Draws:
         return self.random.choices(amounts, k=2 * self.random.randint(1, max(len(shape), 1)))
 
     def _spatial(self, shape: Sizes, least: int = 1) -> list[int]:
-        return [least + self.chance(0.15) for _ in range(max(len(shape) - 2, 1))]
+        return [least + self.chance(0.25) for _ in range(max(len(shape) - 2, 1))]
 
     def _expanded(self, shape: Sizes) -> Sequence[int]:
         larger = [s for s in self.shapes if len(s) == len(shape) and s != shape]

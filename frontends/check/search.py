@@ -69,6 +69,7 @@ class Search:
         self._stages = _stages(query, self._sites, self._aliases)
         self._nearby = [_literals(_clauses_about(site, query)) for site in self._sites]
         self._harvest = Harvest().plus(_literals(query.rule.clauses))
+        self._literals = _literals((query.rule.roots, query.rule.output, *query.rule.clauses))
         self._last: Instance | None = None
         self._furthest: tuple[tuple[int, int], Any] = ((-1, 0), "")
 
@@ -95,7 +96,7 @@ class Search:
 
     def attempt(self, is_small: bool = False) -> Instance | None:
         """One climb, in one style, until it reaches an instance or stops making headway."""
-        style = Style.draw(self.random, is_small)
+        style = Style.draw(self.random, is_small, self._literals)
         is_hard = self.calls > _HARD * self.found
         hints = self._last.terms if self._last and is_hard and self.random.random() < 0.8 else {}
         best, idle = [Instance(self._harvest)], 0
