@@ -204,3 +204,16 @@ def test_a_built_in_set_is_checked_only_if_it_is_named(written):
     path = written('include "matmul"\nrule silu: neg(neg(x)) => x')
     assert list(check(path, instances=5).verdicts) == ["silu"]
     assert len(check([path, "matmul"], instances=5).verdicts) == len(rule_set(path).rules)
+
+
+@torch.library.custom_op("checked::lenient_mm", mutates_args=())
+def lenient_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a.mm(b) if a.numel() or a.dim() == b.dim() == 2 else a.clone()
+
+
+lenient_mm.register_fake(lambda a, b: a.mm(b))
+
+
+def test_nonsense_that_a_kernel_takes_only_when_empty_is_no_counterexample(written):
+    report = check(written("rule r: checked::lenient_mm(a, b) => mm(a, b)"))
+    assert report.ok, str(report)

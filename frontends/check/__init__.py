@@ -150,7 +150,9 @@ class RuleChecker:
 
     def _is_well_formed(self, term: running.Computed) -> bool:
         """Some kernels run on arguments that no traced graph could hold."""
-        if term.name == "getitem" or "::" in term.name:
+        # A custom op may have no fake kernel to ask, but empty tensors get past most real ones.
+        is_empty = any(0 in operand.shape for operand in term.operands)
+        if term.name == "getitem" or ("::" in term.name and not is_empty):
             return True
         try:
             return self.dialect.infer(target_of(term.op), term.arguments).agrees_with(term.type)
