@@ -62,6 +62,21 @@ def test_every_built_in_rule_is_instantiated_and_sound(name):
             "checked::running_total(x, d, g) => mul(cumsum(x, d), g)  if is_float(x)",
             id="a custom op",
         ),
+        pytest.param(
+            "clamp(x, 0, 6) => relu(x)  if is_float(x)",
+            "clamp(x, 0, 6) => relu6(x)  if is_float(x)",
+            id="a dropped threshold",
+        ),
+        pytest.param(
+            "convolution(x, w, b, s, p, d, t, o, _) => convolution(x, w, b, s, p, d, t, o, 1)",
+            "convolution(x, w, b, s, p, d, t, o, g) => convolution(x, w, b, s, p, d, t, o, g)",
+            id="dropped groups",
+        ),
+        pytest.param(
+            "avg_pool2d(x, k, s, p, c, _) => avg_pool2d(x, k, s, p, c)",
+            "avg_pool2d(x, k, s, [0, 0], c, _) => avg_pool2d(x, k, s, [0, 0], c)",
+            id="padding counted in a mean",
+        ),
     ],
 )
 def test_a_mistake_is_caught_and_its_repair_passes(written, wrong, right):
@@ -183,3 +198,22 @@ def test_a_subsumed_rule_is_flagged_and_still_ok(written):
     assert report.ok
     assert report.verdicts["narrow"].subsumed_by == "wide"
     assert "subsumed by wide" in str(report)
+
+
+def test_a_built_in_set_is_checked_only_if_it_is_named(written):
+    path = written('include "matmul"\nrule silu: neg(neg(x)) => x')
+    assert list(check(path, instances=5).verdicts) == ["silu"]
+    assert len(check([path, "matmul"], instances=5).verdicts) == len(rule_set(path).rules)
+
+
+@torch.library.custom_op("checked::lenient_mm", mutates_args=())
+def lenient_mm(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return a.mm(b) if a.numel() or a.dim() == b.dim() == 2 else a.clone()
+
+
+lenient_mm.register_fake(lambda a, b: a.mm(b))
+
+
+def test_nonsense_that_a_kernel_takes_only_when_empty_is_no_counterexample(written):
+    report = check(written("rule r: checked::lenient_mm(a, b) => mm(a, b)"))
+    assert report.ok, str(report)

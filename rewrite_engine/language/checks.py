@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,15 @@ from rewrite_engine.language.registry import FUNCTIONS, ROLES
 from rewrite_engine.language.rule import Description, Rule, RuleSet, always_bound, did_you_mean
 
 SINGLE_USER = "single_user"
+
+_COMMON_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
+_COMMON_DTYPES |= {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
+_RARE_DTYPE = re.compile(r"u?int([1-8]|16|32|64)|b?complex32|(qu?int|bits|float[468]_)\w+")
+"""By form and not by list, since each release of an IR adds to these."""
+_DTYPE_ALIASES = {"half": "float16", "float": "float32", "double": "float64"}
+_DTYPE_ALIASES |= {"short": "int16", "int": "int32", "long": "int64"}
+_LITERAL_TYPES = ("int", "float", "complex", "str", "tuple", "NoneType", "Size")
+"""What `dtype(x)` gives where `x` is no tensor."""
 
 
 class Checker:
@@ -65,7 +75,7 @@ class Checker:
         ops = [part for part in walk((rule.roots, rule.given)) if isinstance(part, OpPattern)]
         if len(ops) != 1 or ops[0] is not rule.roots[0] or ops[0].repeat:
             raise RuleError("a cost is declared for one op, over variables", rule.location)
-        _refuse_op(rule.output)
+        self._refuse_op(rule.output)
         is_number = isinstance(rule.output, int | float) and rule.output >= 0
         if not is_number and not isinstance(rule.output, Var | Call):
             message = f"a cost is a number, 0 or more, not `{show(rule.output)}`"
@@ -80,7 +90,7 @@ class Checker:
             checked.given = self._pattern(rule.given, reused)
             self.expression((rule.output, *rule.clauses))
             for clause in rule.clauses:
-                _refuse_op(clause)
+                self._refuse_op(clause)
         except RuleError as error:
             raise rule.error(error.message, error.location) from None
         return checked
@@ -99,6 +109,8 @@ class Checker:
             raise RuleError("`*` in a pattern takes a variable")
         if hasattr(pattern, "__array__") and getattr(pattern, "shape", None):
             raise RuleError("a pattern cannot hold a tensor; bind a variable and constrain it")
+        if isinstance(pattern, Var) and isinstance(pattern.dtype, str):
+            _check_dtype(pattern.dtype.removeprefix("torch."), pattern.location)
         if not isinstance(pattern, OpPattern):
             return pattern
         if reuses_op(pattern):
@@ -144,17 +156,35 @@ class Checker:
         is_users = not home.startswith("rewrite_engine.")
         if "{" in call.spelling:
             for operand in call.args:
-                _refuse_op(operand)
+                self._refuse_op(operand)
+            _check_compared_dtypes(call)
         elif call.location and is_users and self.dialect.op_name(call.spelling):
             # Functions come before ops, so this one would change what other files mean.
             message = f"`{call.spelling}` is an op, and also a function that {home} registers"
             raise RuleError(f"{message}; give the function another name", call.location)
         _check_call(call)
 
+    def _refuse_op(self, part: Any) -> None:
+        """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
+        if isinstance(part, OpPattern):
+            name = part.op.name if reuses_op(part) else str(part.op)
+            message = f"`{name}` is an op, whose value is not known before the model runs"
+            advice = did_you_mean(name, FUNCTIONS)
+            if not reuses_op(part) and self.dialect.op_name(part.op) is None:
+                message = f"unknown function `{name}`"
+                advice = advice or "; import the module that registers it first"
+            raise RuleError(message + advice, part.location)
+
     def _call(self, name: str, call: OpPattern, is_built: bool) -> None:
-        faults = [_fault(name, o, call, is_built) for o in self.dialect.overloads(name)]
+        overloads = self.dialect.overloads(name)
+        faults = [_fault(name, overload, call, is_built) for overload in overloads]
         if all(faults):
             raise RuleError(min(fault for fault in faults if fault)[1], call.location)
+        # A custom op may take any string under the name `dtype`.
+        if "::" not in name:
+            parameters = overloads[faults.index(None)]
+            arguments = dict(zip([p.name for p in parameters], call.args, strict=False))
+            _check_dtype((arguments | call.kwargs).get("dtype"), call.location)
 
     def description(self, name: str, description: Description) -> None:
         location = description.location
@@ -163,7 +193,7 @@ class Checker:
                 raise RuleError(f"unknown role `{role}`{did_you_mean(role, ROLES)}", location)
         self.expression(description.clauses)
         for clause in description.clauses:
-            _refuse_op(clause)
+            self._refuse_op(clause)
         roles = set(description.roles.values())
         has_mover = any(role == "shape" or ROLES[role] for role in roles - {"fixed"})
         if roles and not has_mover and set(description.results) != {"fixed"}:
@@ -173,12 +203,11 @@ class Checker:
         if self.is_family(name) or not (description.roles or description.clauses):
             return
         overloads = self.dialect.overloads(name)
-        known = {p.name for overload in overloads for p in overload}
+        known = list(dict.fromkeys(p.name for overload in overloads for p in overload))
         tensors = {p.name for overload in overloads for p in overload if p.is_tensor}
         for argument in [*description.roles, *names(description.clauses)]:
             if argument not in known and argument != ANY_TENSOR:
-                message = f"`{name}` has no argument `{argument}`"
-                raise RuleError(message + did_you_mean(argument, known), location)
+                raise RuleError(_no_argument(name, argument, known), location)
         for argument, role in description.roles.items():
             if role != "fixed" and ROLES[role] != (argument in tensors or argument == ANY_TENSOR):
                 kind = "no tensor" if ROLES[role] else "a tensor"
@@ -193,10 +222,36 @@ class Checker:
             raise RuleError(message, location)
 
 
+def _no_argument(name: str, argument: str, known: Sequence[str]) -> str:
+    advice = did_you_mean(argument, known) or f"; it takes ({', '.join(known)})"
+    return f"`{name}` has no argument `{argument}`{advice}"
+
+
 def _needs_role(parameter: Parameter, description: Description) -> bool:
     if parameter.name in description.roles:
         return False
     return parameter.is_axis or (parameter.is_tensor and ANY_TENSOR not in description.roles)
+
+
+def _check_dtype(name: Any, location: Location | None) -> None:
+    if isinstance(name, str) and name not in _COMMON_DTYPES and not _RARE_DTYPE.fullmatch(name):
+        bare = name.removeprefix("torch.")
+        advice = did_you_mean(_DTYPE_ALIASES.get(bare, bare), _COMMON_DTYPES)
+        raise RuleError(f"unknown dtype `{name}`{advice}", location)
+
+
+def _check_compared_dtypes(operator: Call) -> None:
+    """A condition on a misspelt dtype would silently never hold, or always."""
+    if operator.spelling in ("{} == {}", "{} != {}"):
+        left, right = operator.args
+        pairs = [(left, right), (right, left)]
+    elif operator.spelling == "{} in {}" and isinstance(operator.args[1], tuple):
+        pairs = [(operator.args[0], item) for item in operator.args[1]]
+    else:
+        return
+    for asked, name in pairs:
+        if isinstance(asked, Call) and asked.spelling == "dtype" and name not in _LITERAL_TYPES:
+            _check_dtype(name, asked.location)
 
 
 def _check_step(step: OpPattern) -> None:
@@ -220,14 +275,6 @@ def _reused_ops(rule: Rule) -> set[str]:
             message = f"`{use.op.name}` may be skipped, and then there is no op to build again"
             raise RuleError(message, use.location)
     return {use.op.name for use in uses}
-
-
-def _refuse_op(part: Any) -> None:
-    """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
-    if isinstance(part, OpPattern):
-        name = part.op.name if reuses_op(part) else str(part.op)
-        message = f"`{name}` is an op, whose value is not known before the model runs"
-        raise RuleError(message + did_you_mean(name, FUNCTIONS), part.location)
 
 
 def _is_property(name: str) -> bool:
@@ -261,8 +308,7 @@ def _fault(
     extra = [key for key in call.kwargs if key not in known]
     for key in extra:
         if is_built or not (key == SINGLE_USER or _is_property(key)):
-            advice = did_you_mean(key, known)
-            return 1 if advice else 2, f"`{name}` has no argument `{key}`{advice}"
+            return 1 if did_you_mean(key, known) else 2, _no_argument(name, key, known)
     if Star in map(type, call.args):
         return None
     if len(call.args) > len(known):
