@@ -1,6 +1,7 @@
 """Each kind of model that can be optimized, and the way in for it."""
 
 import dataclasses
+import os
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ def optimize_model(model: Any, job: Job) -> Outcome:
         advice = "; pass its `exported_program()`"
     elif isinstance(model, dict):
         advice = "; a state_dict holds weights but no graph"
+    elif isinstance(model, str | os.PathLike):
+        advice = "; read a `.pt2` file with `torch.export.load`"
     elif callable(model):
         advice = "; give a plain function to `trace` first"
     raise ModelError(

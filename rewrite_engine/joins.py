@@ -178,7 +178,7 @@ class Joins:
         return bool(ready)
 
     def _site(self, site: Site, slot: Slot, variables: tuple[str, ...]) -> _Atom:
-        """The e-nodes that fit a site: key, parameters, value, operands, and the linked ones of several."""
+        """The e-nodes that fit a site: key, parameters, value, operands and linked operands."""
         count = 0 if slot.wiring.is_direct else len(slot.wiring.links)
         places, links = numbered("ip", count), numbered("link", count)
         needs = [_Atom("At", (link, "a", place)) for link, place in zip(links, places, strict=True)]

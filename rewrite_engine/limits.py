@@ -13,7 +13,7 @@ class Limits:
     iterations: int | None = None
     """Rounds of rule application. A permute crosses one op a round, so by default any number."""
     nodes: int | None = None
-    """E-nodes. By default 20,000 plus 50 for each node of the graph."""
+    """E-nodes. By default 20,000 plus 150 for each node of the graph."""
     seconds: float = 60.0
     """For saturation and extraction together."""
     layouts: int = 32
@@ -31,7 +31,7 @@ class Limits:
                 raise OptionError(f"limit `{field.name}` must be {kind}, 0 or more: got {value!r}")
 
     def node_limit(self, graph_size: int) -> int:
-        return 20_000 + 50 * graph_size if self.nodes is None else self.nodes
+        return 20_000 + 150 * graph_size if self.nodes is None else self.nodes
 
 
 class StopReason(StrEnum):

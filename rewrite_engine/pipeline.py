@@ -47,8 +47,15 @@ class Pipeline:
         result = graph
         for rules in self._passes():
             result = self._search(result, rules, context, cost, describe)
-        for census, counted in ((self.report.before, graph), (self.report.after, result)):
-            census.cost += math.fsum(cost(counted.signature(node)) for node in counted.nodes)
+        before = [cost(graph.signature(node)) for node in graph.nodes]
+        after = before if result is graph else [cost(result.signature(n)) for n in result.nodes]
+        self.report.before.cost += math.fsum(before)
+        self.report.after.cost += math.fsum(after)
+        self.report.forbidden += [
+            f"{node.op.name} at node {describe(node.origin)}"
+            for node, price in zip(result.nodes, after, strict=True)
+            if price == math.inf
+        ]
         for name, count in Counter(name for node in result.nodes for name in node.rules).items():
             if name in self.report.rules:
                 self.report.rules[name].kept += count

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from rewrite_engine.limits import StopReason
 
 FORMAT_VERSION = 1
+_LISTED = 60
+"""Enough names for all the built-in rules, and for a user's after them."""
 
 
 @dataclass
@@ -45,6 +48,8 @@ class RemainingPermute:
     producer: str
     consumers: tuple[str, ...]
     source: str
+    obstacle: str = ""
+    """Why no rule may touch it, if that is so."""
 
 
 @dataclass
@@ -53,6 +58,8 @@ class Report:
     after: Census = field(default_factory=Census)
     rules: dict[str, RuleReport] = field(default_factory=dict)
     remaining: list[RemainingPermute] = field(default_factory=list)
+    forbidden: list[str] = field(default_factory=list)
+    """Nodes of infinite cost that are left, since no rule offers another form of them."""
     enodes: int = 0
     eclasses: int = 0
     iterations: int = 0
@@ -81,14 +88,14 @@ class Report:
             before, after = getattr(self.before, name), getattr(self.after, name)
             lines.append(f"{name.replace('_', ' '):16}{before:>16,.0f}{after:>16,.0f}")
         stopped = f" (stopped {', '.join(self.stopped_rules)})" if self.stopped_rules else ""
-        proof = "proved optimal" if self.optimal else f"within {self.gap:.2%} of optimal"
         phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in self.seconds.items())
         lines += [
             "",
             f"e-graph     {self.enodes:,} e-nodes in {self.eclasses:,} e-classes",
             f"saturation  {self.stop_reason} after {self.iterations:,} iterations{stopped}",
-            f"extraction  {proof}",
+            f"extraction  {proof(self)}",
             f"seconds     {phases}",
+            *(f"forbidden   {node}" for node in self.forbidden),
         ]
         return "\n".join(lines + self._rule_lines() + self._remaining_lines())
 
@@ -101,8 +108,9 @@ class Report:
                 lines.append(f"{name:{width}}{figures}{'' if rule.kept else f'  {rule.outcome}'}")
         unmatched = [name for name, rule in self.rules.items() if not rule.matches]
         if unmatched:
-            more = f", and {len(unmatched) - 12} more" if len(unmatched) > 12 else ""
-            lines.append(f"never matched: {', '.join(unmatched[:12])}{more}")
+            more = f", and {len(unmatched) - _LISTED} more" if len(unmatched) > _LISTED else ""
+            text = f"never matched: {', '.join(unmatched[:_LISTED])}{more}"
+            lines += textwrap.wrap(text, 100, subsequent_indent="  ", break_long_words=False)
         return lines
 
     def _remaining_lines(self) -> list[str]:
@@ -110,7 +118,14 @@ class Report:
         sizes: Counter[str] = Counter()
         for permute in self.remaining:
             cause = f"between {permute.producer} and {', '.join(permute.consumers)}"
+            cause += f": {permute.obstacle}" if permute.obstacle else ""
             counts[cause] += 1
             sizes[cause] += permute.bytes
         lines = [f"{counts[c]:>5} x {c} ({size:,} bytes)" for c, size in sizes.most_common()]
         return ["", "permutes left", *lines] if lines else []
+
+
+def proof(report: Report) -> str:
+    if report.optimal:
+        return "proved optimal"
+    return f"within {report.gap:.2%} of optimal" if report.gap < 1 else "not proved optimal"

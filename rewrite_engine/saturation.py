@@ -19,6 +19,8 @@ from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
 
 _PROLIFIC = 1000
 """Matches in one round from which a rule may be stopped to leave room for the others."""
+_SPARE_AXES = 1
+"""Two permutes within the rank limit may meet only in a form past it, which is never extracted."""
 
 
 class ENode(NamedTuple):
@@ -63,13 +65,21 @@ def saturate(
 ) -> Saturated:
     """`describe` names a node of the graph, for error messages."""
     with open_egraph(limits.layouts) as egraph:
-        search = _Search(egraph, graph, queries, context, describe)
-        search.run(limits, deadline)
+        search = _Search(egraph, graph, queries, context, limits, describe)
+        search.run(deadline)
         search.read_back()
     result = search.result
     # Its parts refer back to it. This frees them now, and leaves the cycle collector nothing.
     vars(search).clear()
     return result
+
+
+def _highest_rank(values: Sequence[Value]) -> int:
+    highest = 0
+    for value in values:
+        if type(value) is Term:
+            highest = max(highest, len(value.type.shape), _highest_rank(value.operands))
+    return highest
 
 
 class _Search:
@@ -79,10 +89,12 @@ class _Search:
         graph: Graph,
         queries: Sequence[Query],
         context: Context,
+        limits: Limits,
         describe: Callable[[int], str],
     ) -> None:
         self.egraph = egraph
         self.context = context
+        self.limits = limits
         self.describe = describe
         self.result = Saturated(graph)
         self.joins = Joins(egraph, graph)
@@ -104,8 +116,8 @@ class _Search:
             self.result.signatures.append(signature)
         return number
 
-    def run(self, limits: Limits, deadline: float) -> None:
-        result = self.result
+    def run(self, deadline: float) -> None:
+        result, limits = self.result, self.limits
         node_limit = limits.node_limit(len(result.graph.nodes))
         while self.index_new_signatures(deadline):
             step = self.egraph.step()
@@ -184,6 +196,8 @@ class _Search:
             raise error.at(rule, self.place(signatures[0])) from error.__cause__
         first_new = len(result.signatures)
         for _, values in found:
+            if self.is_too_high(values, signatures):
+                continue
             result.answered.add(rule.name)
             for root, value in zip(query.roots, values, strict=True):
                 self.encoder.add_equality(
@@ -203,6 +217,14 @@ class _Search:
                 for maker in result.makers.get(signature, ())
             ]
             result.makers[number] = tuple(dict.fromkeys([*earlier, rule.name]))
+
+    def is_too_high(self, values: Sequence[Value], matched: Sequence[int]) -> bool:
+        """Whether an output's rank is well past the limit, and past all that it matched."""
+        rank = _highest_rank(values)
+        signatures = map(self.result.signatures.__getitem__, matched)
+        return rank > self.limits.rank + _SPARE_AXES and all(
+            rank > len(type.shape) for s in signatures for type in (s.type, *s.operands)
+        )
 
     def credit(self, rule: str, root: int, output: Value) -> None:
         """Notes a rule that removes an op, or that builds one of a kind that the graph has."""

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from graphs import captured
 from rule_helpers import run, write
 
-from rewrite_engine import OpPattern, Rule, Var
+from rewrite_engine import OpPattern, Rule, Var, optimize
 
 aten = torch.ops.aten
 Op = OpPattern
@@ -342,3 +343,14 @@ def test_where_binds_and_takes_apart(tmp_path):
     rules = write(tmp_path, f"{text} where n = rows * columns")
     assert run(rules, lambda x: x.sum()).graph.startswith("sum(view(x, [6])")
     assert run(rules, lambda x: x.sum(), (2, 3, 4)).graph == "sum(x)"
+
+
+def test_python_hears_only_of_matches_whose_shared_parameters_agree():
+    rule = Rule("undo", Op("sub", Op("add", x, a), a), x)
+
+    def function(x):
+        return [x + a - b for a in range(1, 4) for b in range(1, 4)]
+
+    report = optimize(captured(function, torch.arange(3)), rules=[rule]).report.rules["undo"]
+    assert report.python_calls == 3
+    assert report.matches < 9

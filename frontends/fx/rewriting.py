@@ -18,7 +18,7 @@ from rewrite_engine.frontends.fx.propagate import needs_running
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report import RemainingPermute
-from rewrite_engine.terms import Graph
+from rewrite_engine.terms import OPAQUE, Graph
 
 _HAS_BODIES = CONTROL_FLOW | {"wrap_with_set_grad_enabled"}
 
@@ -119,12 +119,24 @@ def _count(result: Rewritten, pipeline: Pipeline) -> None:
     causes = Causes(graph, Context(pipeline.rules, lowered.dialect))
     for index in _permutes(graph):
         node = graph.nodes[index]
+        source = lowered.sources[node.origin]
         report.remaining.append(
             RemainingPermute(
                 result.emitted.nodes[index].name,
                 node.type.nbytes,
                 causes.producer(index),
                 causes.consumers(index),
-                provenance.source_line(lowered.sources[node.origin]),
+                provenance.source_line(source),
+                _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
             )
         )
+
+
+def _obstacle(permute: fx.Node, lowered: Lowered) -> str:
+    if permute in lowered.effects.written:
+        return "its memory is written in place, which `run_decompositions()` would undo"
+    if permute in lowered.effects.exposed:
+        return "an op sees its strides"
+    if permute in lowered.effects.pinned:
+        return "it must keep its place among ops with effects"
+    return "it is a preserved module's argument or result, or of a type that rules do not take"

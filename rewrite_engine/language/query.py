@@ -238,7 +238,11 @@ def _kind(site: Site, rule: Rule) -> Hashable:
         if isinstance(part, Star):
             return "*", outline(part.item)
         if isinstance(part, Call):
-            return type(part), id(part.function), outline((part.args, (*part.kwargs.items(),)))
+            return (
+                isinstance(part, Goal),
+                id(part.function),
+                outline((part.args, (*part.kwargs.items(),))),
+            )
         if isinstance(part, Let | Each):
             return id(part)
         return tuple(map(outline, part)) if isinstance(part, tuple) else repr(part)

@@ -11,7 +11,7 @@ from rewrite_engine.limits import StopReason
 from rewrite_engine.page.changes import Region, Rewrite, Side, grouped_regions, thinned
 from rewrite_engine.page.drawing import draw
 from rewrite_engine.page.markup import Markup, counted, joined, scaled, size, tag
-from rewrite_engine.report import RemainingPermute, Report, RuleReport
+from rewrite_engine.report import RemainingPermute, Report, RuleReport, proof
 
 PAGE_KINDS = 24
 FRAGMENT_KINDS = 2
@@ -117,7 +117,7 @@ def _search(report: Report) -> Markup:
     else:
         ending = tag("b", f"Reached the {report.stop_reason.replace('_', ' ')} ({rounds})")
     stopped = f" Stopped for matching too often: {', '.join(report.stopped_rules)}."
-    proof = "proved optimal" if report.optimal else f"within {report.gap:.2%} of optimal"
+    forbidden = f"Forbidden, but left for want of another form: {', '.join(report.forbidden)}. "
     phases = ", ".join(f"{name} {seconds:.3f} s" for name, seconds in report.seconds.items())
     return tag(
         "p.quiet",
@@ -125,7 +125,8 @@ def _search(report: Report) -> Markup:
         f", with {counted(report.enodes, 'e-node')}",
         f" in {counted(report.eclasses, 'e-class', 'e-classes')}.",
         stopped if report.stopped_rules else "",
-        f" The result is {proof} in that e-graph. ",
+        f" The result is {proof(report)} in that e-graph. ",
+        tag("b", forbidden) if report.forbidden else "",
         tag("span", f"It took {sum(report.seconds.values()):.2f} s.", title=phases),
     )
 
@@ -188,7 +189,9 @@ def _remaining(permutes: list[RemainingPermute], limit: int | None) -> Markup:
         return _note("None.")
     groups = defaultdict(list)
     for permute in permutes:
-        groups[permute.producer, permute.consumers, permute.source].append(permute)
+        groups[permute.producer, permute.consumers, permute.source, permute.obstacle].append(
+            permute
+        )
     ranked = sorted(groups.values(), key=lambda group: -sum(p.bytes for p in group))
     headings = ("Permutes", "Bytes", "Producer", "Consumers", "Source")
     return joined(
@@ -201,6 +204,7 @@ def _remaining(permutes: list[RemainingPermute], limit: int | None) -> Markup:
 def _remaining_row(group: list[RemainingPermute]) -> Markup:
     first, total = group[0], sum(permute.bytes for permute in group)
     nodes = tag("code", first.node)
+    obstacle = tag("div.quiet", first.obstacle) if first.obstacle else ""
     if len(group) > 1:
         each = [tag("li", tag("code", p.node), tag("span.quiet", size(p.bytes))) for p in group]
         nodes = tag("details", tag("summary", counted(len(group), "permute")), tag("ul", *each))
@@ -209,7 +213,7 @@ def _remaining_row(group: list[RemainingPermute]) -> Markup:
         tag("td.nodes", nodes),
         tag("td.number", size(total), title=counted(total, "byte")),
         tag("td", tag("code", first.producer)),
-        tag("td", tag("code", ", ".join(first.consumers))),
+        tag("td", tag("code", ", ".join(first.consumers)), obstacle),
         _source(first.source),
     )
 
