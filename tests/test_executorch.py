@@ -24,6 +24,7 @@ from torch.testing import assert_close
 
 from benchmarks.edge import edge_program
 from rewrite_engine import Limits, ModelError, OptionError
+from rewrite_engine.extraction.ilp import Program
 from rewrite_engine.frontends.executorch import RewritePass
 
 
@@ -266,3 +267,12 @@ def test_mistakes_are_named_at_once():
         RewritePass(rules=["layuot"])
     with pytest.raises(ModelError, match=r"EdgeProgramManager, use its `transform"):
         RewritePass()(to_edge(exported("softmax")[0]))
+
+
+def test_the_cycles_that_quantised_groups_form_take_few_solves(monkeypatch):
+    solves, solve = [], Program.solve
+    monkeypatch.setattr(Program, "solve", lambda *args: solves.append(1) or solve(*args))
+    rewrite = RewritePass()
+    rewrite(edge("attention", "int8")[0])
+    assert rewrite.report.optimal
+    assert len(solves) < 10

@@ -7,15 +7,25 @@ other. An *explicit* value has a variable for each conversion instead, and cycle
 solutions show them.
 """
 
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Container, Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from rewrite_engine.extraction.ilp import ONE, Program
 from rewrite_engine.extraction.problem import Structure
 
 MANY_LAYOUTS = 16
 """Past this, computing a value twice and chaining its conversions are too dear to weigh exactly."""
+_WIDEST_CUT = 64
+
+
+class Cut(NamedTuple):
+    """If `target` is computed, something computes one of `layouts` from outside them."""
+
+    layouts: frozenset[int]
+    target: int
 
 
 class Formulation:
@@ -162,13 +172,45 @@ class Formulation:
             self._sources[layout] = self._of(found)
         return self._sources[layout]
 
-    def forbid_cycle(self, layouts: Collection[int]) -> None:
-        """Whatever computes one of these layouts, something computes one from outside them."""
-        entering: list[int] = []
-        inner: list[int] = []
-        for index in (i for layout in layouts for i in self.by_layout[layout]):
-            children = self.options[index].children
-            is_inner = any(self.structure.layout[child] in layouts for child in children)
-            (inner if is_inner else entering).append(self.variables[index])
-        for variable in inner:
-            self.program.covers(entering, [variable])
+    def add_cut(self, cut: Cut) -> None:
+        entering, inner = [], []
+        for layout in cut.layouts:
+            for index in self.by_layout[layout]:
+                children = self.options[index].children
+                if not any(self.structure.layout[child] in cut.layouts for child in children):
+                    entering += [index] * (layout != cut.target)
+                elif layout == cut.target:
+                    inner.append(index)
+        self.program.covers(self._of(entering), self._of(inner))
+
+    def cuts(self, target: int, chosen: Container[int], based: Container[int]) -> Iterator[Cut]:
+        """Cuts around a layout that the chosen options compute only from a cycle.
+
+        The first rules out that cycle. The next-cheapest cycles would then each take a solve of
+        their own, so the set grows by its cheapest way in until it meets a layout with a basis.
+        """
+        structure, options = self.structure, self.options
+        region = structure.region[structure.value[options[self.by_layout[target][0]].eclass]]
+        inside: dict[int, None] = {}
+        queue, level = [(0.0, target)], 0.0
+        while queue:
+            distance, layout = heapq.heappop(queue)
+            if layout in inside:
+                continue
+            if distance > level:
+                yield Cut(frozenset(inside), target)
+                level = distance
+            if layout in based or (level and len(inside) > _WIDEST_CUT):
+                return
+            inside[layout] = None
+            for index in self.by_layout[layout]:
+                _, children, cost, bias, _ = options[index]
+                step = 0.0 if index in chosen else cost or bias
+                near = [
+                    structure.layout[c]
+                    for c in children
+                    if structure.region[structure.value[c]] == region
+                ]
+                for source in [s for s in near if s not in based] or near:
+                    heapq.heappush(queue, (distance + step, source))
+        yield Cut(frozenset(inside), target)

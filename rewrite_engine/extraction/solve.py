@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from rewrite_engine.extraction.formulation import MANY_LAYOUTS, Formulation
+from rewrite_engine.extraction.formulation import MANY_LAYOUTS, Cut, Formulation
 from rewrite_engine.extraction.ilp import ONE
-from rewrite_engine.extraction.problem import Option, Problem, Structure, components, derivation
+from rewrite_engine.extraction.problem import Option, Problem, Structure, derivation
+
+_CUTS_A_REGION = 16
 
 Choice = dict[int, int]
 """For each e-class that is computed, the option that computes it."""
@@ -31,12 +33,12 @@ def solve(problem: Problem, deadline: float) -> Extraction:
     structure = Structure(problem, _usable(problem))
     best = _needed(problem, derivation(options, dict.fromkeys(problem.given)))
     explicit = {v for v in structure.producers if structure.region[v] in structure.cyclic}
-    cycles: list[set[int]] = []
+    cuts: dict[Cut, None] = {}
     bound, is_optimal, ran_out_of_time = 0.0, False, True
     while time.monotonic() < deadline:
         formulation = Formulation(structure, explicit)
-        for cycle in cycles:
-            formulation.forbid_cycle(cycle)
+        for cut in cuts:
+            formulation.add_cut(cut)
         solution = formulation.program.solve(problem.bias_unit, deadline)
         is_exact = not formulation.is_restricted
         bound = max(bound, solution.bound if is_exact else formulation.program.offset)
@@ -49,7 +51,9 @@ def solve(problem: Problem, deadline: float) -> Extraction:
             or (variable in solution.unsolved and index in given)
         ]
         supports, found = _supports(structure, chosen, explicit)
-        cycles += found
+        taken = set(chosen)
+        for layout in found:
+            cuts.update(dict.fromkeys(formulation.cuts(layout, taken, supports)))
         # Even a solution with cycles mostly points to good producers.
         builder = _Builder(structure, chosen, {} if found else supports)
         choice = builder.build()
@@ -104,8 +108,8 @@ def _needed(problem: Problem, choice: Choice) -> Choice:
 
 def _supports(
     structure: Structure, chosen: Iterable[int], explicit: Collection[int]
-) -> tuple[dict[int, int], list[set[int]]]:
-    """The chosen option that first computes each layout of the explicit values; and the cycles."""
+) -> tuple[dict[int, int], list[int]]:
+    """The chosen option that first computes each explicit layout; and some left to cycles."""
     options, layout, value = structure.problem.options, structure.layout, structure.value
     inside = [index for index in chosen if value[options[index].eclass] in explicit]
     between_layouts = []
@@ -115,14 +119,12 @@ def _supports(
         near = [layout[child] for child in children if structure.region[value[child]] == region]
         between_layouts.append(option._replace(eclass=layout[eclass], children=tuple(near)))
     first = derivation(between_layouts, range(len(inside)))
-    edges = [(o.eclass, c) for o in between_layouts if o.eclass not in first for c in o.children]
-    cycles = defaultdict(set)
-    if edges:
-        labels = components(structure.problem.classes, edges, "strong")
-        for a, b in edges:
-            if labels[a] == labels[b]:
-                cycles[labels[a]].add(a)
-    return {key: inside[position] for key, position in first.items()}, list(cycles.values())
+    baseless = defaultdict(list)
+    for index, option in zip(inside, between_layouts, strict=True):
+        if option.eclass not in first:
+            baseless[structure.region[value[options[index].eclass]]].append(option.eclass)
+    found = [layout for own in baseless.values() for layout in own[:_CUTS_A_REGION]]
+    return {key: inside[position] for key, position in first.items()}, found
 
 
 class _Builder:
