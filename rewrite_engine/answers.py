@@ -51,7 +51,7 @@ def _checked(output: Any, roots: Sequence[Type]) -> tuple[Value, ...]:
     for value, root in zip(values, roots, strict=True):
         if not isinstance(value, Value):
             raise RuleFailed(f"it gave {value!r}, which is no term, in place of {root}")
-        if not value.type.agrees_with(root):
+        if value.type != root and not value.type.agrees_with(root):
             # Two spellings of a symbolic size may or may not be equal.
             if _at_hints(value.type).agrees_with(_at_hints(root)):
                 raise Declined

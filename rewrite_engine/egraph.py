@@ -113,7 +113,8 @@ class EGraph:
         self._layouts = layouts
         self._conversions: Counter[Hashable] = Counter()
         self._declared: set[str] = set()
-        self._rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+        self.rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
+        """By table: the rows that wait for the next run."""
         self._stages = 0
         self._key_widths: set[int] = set()
         self._step = self._egglog.parse_program(_STEP.format(stages=""))
@@ -152,7 +153,7 @@ class EGraph:
         return inserting(f"({table} {' '.join(key)})")
 
     def add_row(self, table: str, row: tuple[int, ...]) -> None:
-        self._rows[table].append(row)
+        self.rows[table].append(row)
 
     def add_conversion(self, signature: int, kind: int, source: Hashable) -> None:
         """A value with too many conversions of one kind is hidden from rules, in all its layouts.
@@ -171,16 +172,16 @@ class EGraph:
         self.run(f"(run {ruleset} 1)")
 
     def run(self, command: str = "") -> None:
-        for table, rows in self._rows.items():
+        for table, rows in self.rows.items():
             if len(rows) < _ROWS_WORTH_A_FILE:
                 self._commands += [f"({table} {' '.join(map(str, row))})" for row in rows]
-                continue
-            line = b"\t".join([b"%d"] * len(rows[0])) + b"\n"
-            self._scratch.seek(0)
-            self._scratch.write(b"".join([line % row for row in rows]))
-            self._scratch.truncate()
-            self._flush(f'(input {table} "{self._scratch_name}")')
-        self._rows.clear()
+            else:
+                line = b"\t".join([b"%d"] * len(rows[0])) + b"\n"
+                self._scratch.seek(0)
+                self._scratch.write(b"".join([line % row for row in rows]))
+                self._scratch.truncate()
+                self._flush(f'(input {table} "{self._scratch_name}")')
+            rows.clear()
         self._flush(command)
 
     def _flush(self, command: str) -> None:

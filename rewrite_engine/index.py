@@ -8,10 +8,10 @@ from typing import Any
 from rewrite_engine.answers import failure
 from rewrite_engine.joins import Joins, Slot, Wiring
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.matching import Hole, Matched, match_site, op_fits
+from rewrite_engine.language.matching import Hole, Link, Matched, match_site, op_fits
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.unify import Bindings
-from rewrite_engine.terms import Signature, Value
+from rewrite_engine.terms import Signature, Type, Value
 
 _INTEGERS = frozenset([int])
 
@@ -37,7 +37,6 @@ class Index:
         self._groups: dict[Hashable, _Group] = defaultdict(_Group)
         self._by_op: dict[tuple[str, str], list[_Group]] = {}
         self._numbers: dict[Hashable, int] = {}
-        self._slot_numbers = itertools.count()
         for query in queries:
             for site in query.sites:
                 self._groups[site.kind].members.append((query, site))
@@ -51,7 +50,7 @@ class Index:
             ]
         # One term for each name, so that what functions remember of it serves every rule.
         terms: dict[str, Matched] = {}
-        is_unary = len(signature.operands) == 1
+        shape = _shape(signature.type)
         for group in groups:
             query, site = group.members[0]
             term = terms.get(site.holder)
@@ -69,14 +68,20 @@ class Index:
                 key = group.keys.setdefault(identity, len(self.fits))
                 if key == len(self.fits):
                     self.fits.append((bindings, number))
-                wired, holes = zip(*links, strict=True) if links else ((), ())
-                more = [] if is_unary else [hole.arity + hole.index for hole in holes]
-                shared = self._parameters(site, bindings) if site.linked != site.nested else {}
-                wiring = wired, is_unary or not links, bool(tensors), (*shared,)
+                is_direct = not links or len(signature.operands) == 1
+                wired: tuple[Link, ...] = ()
+                more: list[int] = []
+                for link, hole in links:
+                    wired += (link,)
+                    if not is_direct:
+                        more.append(hole.arity + hole.index)
+                shared = self._parameters(site, bindings) if len(links) != len(site.linked) else {}
+                wiring = wired, is_direct, bool(tensors), (*shared,)
                 slot = group.slots.get(wiring) or self._new_slot(group, Wiring(*wiring))
-                self.joins.add_fit(slot, number, key, [*more, *shared.values()])
-                for shapes, value in zip(slot.shapes, (term, *holes), strict=True):
-                    shapes.add(len(value.type.items) or value.type.shape)
+                slot.rows.append((slot.number, number, key, *more, *shared.values()))
+                slot.shapes[0].add(shape)
+                for position, (_, hole) in enumerate(links, 1):
+                    slot.shapes[position].add(_shape(hole.type))
 
     def _parameters(self, site: Site, bindings: Bindings) -> dict[int, int]:
         """A number for each parameter that other sites must agree on, by its place in `linked`."""
@@ -91,13 +96,17 @@ class Index:
 
     def _new_slot(self, group: _Group, wiring: Wiring) -> Slot:
         """A query goes to the e-graph only once each of its sites has something to match."""
-        slot = group.slots[wiring] = Slot(next(self._slot_numbers), wiring)
+        slot = group.slots[wiring] = self.joins.new_slot(wiring)
         for query in dict.fromkeys(query for query, _ in group.members):
             choices = [self._groups[site.kind].slots.values() for site in query.sites]
             for slots in itertools.product(*choices):
                 if slot in slots:
                     self.joins.add_query(query, slots)
         return slot
+
+
+def _shape(type: Type) -> Hashable:
+    return len(type.items) or type.shape
 
 
 def _identity(values: Iterable[Any], tensors: list[Value]) -> Hashable:

@@ -5,8 +5,10 @@ of two tables costs only what has changed in them. Queries share the joins that 
 """
 
 import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rewrite_engine.egraph import EGraph, Step, inserting
@@ -26,14 +28,17 @@ class Wiring(NamedTuple):
     """The positions of the linked variables that hold no tensor."""
 
 
+@dataclass(eq=False, slots=True)
 class Slot:
     """A kind of site, with one wiring."""
 
-    def __init__(self, number: int, wiring: Wiring) -> None:
-        self.number = number
-        self.wiring = wiring
-        self.shapes: list[set[Hashable]] = [set() for _ in range(1 + len(wiring.links))]
-        """Those that it has met: of its value, and of each linked operand."""
+    number: int
+    wiring: Wiring
+    table: str
+    rows: list[tuple[int, ...]]
+    """Its number, a signature, a key, the linked operands' places and the linked parameters."""
+    shapes: list[set[Hashable]]
+    """Those that it has met: of its value, and of each linked operand."""
 
 
 class _Atom(NamedTuple):
@@ -86,21 +91,18 @@ class Joins:
         self.hits: dict[int, str] = {}
         """By number: the table of a query's matches, whose first columns are its key."""
         self._tables: dict[tuple[object, ...], str] = {}
-        self._fit_tables: dict[int, str] = {}
+        self._slot_numbers = itertools.count()
         self._waiting: dict[str, list[_Unfinished]] = defaultdict(list)
         self._matched: set[str] = set()
         self._withdrawn: set[str] = set()
         self._facts: set[str] = set()
         self._idle: list[tuple[Query, Sequence[Slot], list[list[set[Hashable]]]]] = []
 
-    def add_fit(self, slot: Slot, signature: int, key: int, more: Sequence[int]) -> None:
-        """`more` is the places of the linked operands, then a number for each linked parameter."""
-        self.egraph.add_row(self._fit_table(len(more)), (slot.number, signature, key, *more))
-
-    def _fit_table(self, more: int) -> str:
-        if more not in self._fit_tables:
-            self._fit_tables[more] = self.egraph.table("fit", 3 + more)
-        return self._fit_tables[more]
+    def new_slot(self, wiring: Wiring) -> Slot:
+        width = 3 + len(wiring.links) * (not wiring.is_direct) + len(wiring.parameters)
+        table = self.egraph.table("fit", width)
+        shapes: list[set[Hashable]] = [set() for _ in range(1 + len(wiring.links))]
+        return Slot(next(self._slot_numbers), wiring, table, self.egraph.rows[table], shapes)
 
     def add_query(self, query: Query, slots: Sequence[Slot]) -> None:
         bearers = defaultdict(list)
@@ -147,7 +149,7 @@ class Joins:
             and not (site.is_repeated or site.needs_single_user or slot.wiring.parameters)
         ):
             key, value, operands = variables[0]
-            fit = _Atom(f"{self._fit_table(0)} {slot.number}", ("is", key))
+            fit = _Atom(f"{slot.table} {slot.number}", ("is", key))
             self._finish(query, [fit, _Atom("Node", (value, "is", operands))], columns)
             return
         plan = [(query.sites[i], slots[i], variables[i]) for i in _connected_order(variables)]
@@ -187,8 +189,7 @@ class Joins:
         if site.needs_single_user:
             needs.append(_Atom(self._single_user_values(), ("v",)))
         shared = numbered("iq", len(slot.wiring.parameters))
-        table = self._fit_table(count + len(shared))
-        joined = _Atom(f"{table} {slot.number}", ("is", "k", *places, *shared))
+        joined = _Atom(f"{slot.table} {slot.number}", ("is", "k", *places, *shared))
         for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
             later = {name for need in needs[index:] for name in need.variables}
             joined = self._join(joined, atom, later | {"k", *shared, "v", "a", *links})

@@ -211,20 +211,18 @@ class _Search:
             name = result.signatures[number].op.name
             earlier = [
                 maker
-                for signature in matched.values()
+                for signature in (() if name in self.conversion_kinds else signatures)
                 if result.signatures[signature].op.name == name
-                and name not in self.conversion_kinds
                 for maker in result.makers.get(signature, ())
             ]
             result.makers[number] = tuple(dict.fromkeys([*earlier, rule.name]))
 
     def is_too_high(self, values: Sequence[Value], matched: Sequence[int]) -> bool:
         """Whether an output's rank is well past the limit, and past all that it matched."""
-        rank = _highest_rank(values)
-        signatures = map(self.result.signatures.__getitem__, matched)
-        return rank > self.limits.rank + _SPARE_AXES and all(
-            rank > len(type.shape) for s in signatures for type in (s.type, *s.operands)
-        )
+        if (rank := _highest_rank(values)) <= self.limits.rank + _SPARE_AXES:
+            return False
+        signatures = [self.result.signatures[number] for number in matched]
+        return all(rank > len(type.shape) for s in signatures for type in (s.type, *s.operands))
 
     def credit(self, rule: str, root: int, output: Value) -> None:
         """Notes a rule that removes an op, or that builds one of a kind that the graph has."""

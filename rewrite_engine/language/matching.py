@@ -92,7 +92,8 @@ def match_arguments(site: Site, term: Term, context: Context) -> list[Bindings]:
         found = list(unify_items(pattern.args, term.operands, {}))
     else:
         found = list(_match_positions(pattern.args, term, context))
-    if not pattern.is_open and unmentioned(site, term, context):
+    is_complete = site.plain_args and len(site.plain_args) == len(arguments) and not term.op.notes
+    if not (pattern.is_open or is_complete) and unmentioned(site, term, context):
         return []
     for name, wanted in pattern.kwargs.items():
         if name in arguments:
@@ -143,10 +144,10 @@ def commutes(term: Term, context: Context) -> bool:
 def unmentioned(site: Site, term: Term, context: Context) -> str | None:
     """An argument that the pattern is silent on and that a match would lose."""
     args, kwargs = site.pattern.args, site.pattern.kwargs
-    if site.plain_args is None or len(args) < len(term.op.params):
-        mentioned = list(term.arguments)[: len(args)]
-        if Star in map(type, args):
-            mentioned = [name for name, value in term.arguments.items() if _holds_tensor(value)]
+    mentioned = list(term.arguments)[: len(args)]
+    if Star in map(type, args):
+        mentioned = [name for name, value in term.arguments.items() if _holds_tensor(value)]
+    if len(mentioned) < len(term.arguments):
         has_property = any(name not in term.arguments for name in kwargs)
         for parameter in context.dialect.parameters(term.op):
             name, default = parameter.name, parameter.default
