@@ -3,6 +3,7 @@
 import copy
 import gc
 import itertools
+import signal
 import statistics
 import tempfile
 import time
@@ -38,6 +39,23 @@ def exploding(kind: str, seconds: float) -> Figures:
         rules = (*ours.DEFAULT, *_load(_REORDERING))
         return _checked(*large_graphs.long_sum(), rules=rules, seconds=seconds)
     return _checked(*large_graphs.ladder(int(kind.removeprefix("rank"))), seconds=seconds)
+
+
+def interrupted(seconds: float) -> Figures:
+    """The longest wait for a Ctrl-C, at moments that fall in saturation and in extraction."""
+    rules = (*ours.DEFAULT, *_load(_REORDERING))
+    module, _ = large_graphs.long_sum()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    waits = []
+    for share in (0.02, 0.04, 0.08, 0.15, 0.3, 0.6):
+        due = time.perf_counter() + share * seconds
+        signal.setitimer(signal.ITIMER_REAL, share * seconds)
+        try:
+            ours.optimize(module, rules, seconds=seconds)
+        except KeyboardInterrupt:
+            waits.append(time.perf_counter() - due)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    return {"wait": max(waits), "interrupts": len(waits)}
 
 
 def small() -> Figures:

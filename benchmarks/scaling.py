@@ -127,6 +127,13 @@ def _checks(sizes: list[int], limit: float) -> list[Check]:
             )
             for kind in ("rank5", "rank6", "sum")
         ),
+        Check(
+            "exploding:interrupt",
+            f"Ctrl-C heard within {OVERSHOOT_SECONDS:g} s",
+            probes.interrupted,
+            [(limit,)],
+            _interrupted,
+        ),
     ]
 
 
@@ -174,6 +181,11 @@ def _exploding(limit: float, run: Figures) -> tuple[bool, str]:
         f"{run['memory'] / MB:,.0f} MiB, cost {run['cost_before']:,.0f} to {run['cost_after']:,.0f}"
     )
     return overshoot <= OVERSHOOT_SECONDS and run["cost_after"] <= run["cost_before"], evidence
+
+
+def _interrupted(run: Figures) -> tuple[bool, str]:
+    evidence = f"{run['wait']:.2f} s at the worst of {run['interrupts']} moments"
+    return run["wait"] <= OVERSHOOT_SECONDS, evidence
 
 
 def _table(runs: dict[str, list[Figures]]) -> Table:
