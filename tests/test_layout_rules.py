@@ -229,3 +229,12 @@ def test_an_output_stays_contiguous_where_torchs_fake_strides_are_wrong():
     assert result.report.after.permutes == 1
     assert Model()(x)[1].is_contiguous()
     assert result.model(x)[1].is_contiguous()
+
+
+def test_no_copy_is_added_once_a_batch_norm_has_a_contiguous_input():
+    class Model(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1)).transpose(0, 1)
+
+    program = torch.export.export(Model(3).eval(), (torch.randn(3, 3, 3),))
+    assert op_names(optimize(program, verify=True).model) == ["reshape", "batch_norm", "reshape"]

@@ -51,7 +51,12 @@ class Builder:
         self.lowered = lowered
         self.dialect = lowered.dialect
         self.style = _style(lowered)
-        self.doubts_strides = not lowered.is_edge and strides.are_doubtful(lowered.annotated)
+        self.doubts_old_strides = not lowered.is_edge and any(
+            strides.is_misjudged(node.op.name, operands, lowered.annotated.values)
+            for node, operands in zip(lowered.graph.nodes, lowered.operands, strict=True)
+        )
+        self.doubts_strides = False
+        """The same, of the new graph so far."""
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Any] = {}
         self.inputs: dict[fx.Node, fx.Node] = {}

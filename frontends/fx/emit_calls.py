@@ -30,6 +30,13 @@ class CallEmitter:
         self.users = graph.users() if self.lowered.effects.functional else []
 
     def emit(self, node: Node, operands: list[fx.Node]) -> fx.Node:
+        new, builder = self._call(node, operands), self.builder
+        if builder.doubts_old_strides and not builder.doubts_strides:
+            inputs = new.all_input_nodes
+            builder.doubts_strides = strides.is_misjudged(node.op.name, inputs, builder.values)
+        return new
+
+    def _call(self, node: Node, operands: list[fx.Node]) -> fx.Node:
         source = self.lowered.sources[node.origin]
         is_same = self._is_same_call(node, source, operands)
         mapping = self._mapping(node, source, operands) if is_same else None

@@ -49,9 +49,9 @@ def _with_strides(
     builder: Builder, new: fx.Node, old: fx.Node, is_free: bool, is_copy: bool, is_exact: bool
 ) -> fx.Node:
     old_value = builder.lowered.annotated.values[old]
-    is_unsure = builder.doubts_strides and not is_exact
-    if is_free or is_unsure or fakes.is_contiguous(old_value):
-        is_unsure |= builder.style is Style.PYTHON
+    may_have_been = builder.doubts_old_strides and not is_exact
+    if is_free or may_have_been or fakes.is_contiguous(old_value):
+        is_unsure = builder.doubts_strides or builder.style is Style.PYTHON
         return builder.contiguous(new, is_sure=is_copy or not is_unsure)
     if is_exact:
         return builder.restrided(new, old_value)

@@ -1,15 +1,15 @@
 """What each op needs of its operands' strides, which the engine's values do not have."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
 import torch
+from torch import fx
 from torch._ops import OpOverload
 
 from rewrite_engine.frontends.fx import fakes, schemas, spelling
-from rewrite_engine.frontends.fx.calls import Annotated
 from rewrite_engine.frontends.fx.effects import aliased_arguments
 
 _BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"}
@@ -58,19 +58,17 @@ def need_of(op: OpOverload) -> Need:
     return Need.ANY if is_known or name in ("stack", "roll", "hardswish") else Need.CONTIGUOUS
 
 
-def are_doubtful(graph: Annotated) -> bool:
-    """Whether fake strides may differ from real ones.
+def is_misjudged(name: str, operands: Sequence[fx.Node], values: Mapping[fx.Node, Any]) -> bool:
+    """Whether an op's fake strides may differ from the real ones.
 
     A batch norm's kernel gives a contiguous result unless its input is channels-last. Its fake
     result follows the input, whatever strides that has.
     """
-    for op, arguments in graph.calls.values():
-        if schemas.name_of(op) in _BATCH_NORMS:
-            value = graph.values[arguments["input"]]
-            is_channels_last = fakes.memory_order(value) in ([0, 2, 3, 1], [0, 2, 3, 4, 1])
-            if not is_channels_last and not fakes.is_contiguous(value):
-                return True
-    return False
+    if name not in _BATCH_NORMS or not operands:
+        return False
+    value = values[operands[0]]
+    is_channels_last = fakes.memory_order(value) in ([0, 2, 3, 1], [0, 2, 3, 4, 1])
+    return not is_channels_last and not fakes.is_contiguous(value)
 
 
 def may_refuse(op: OpOverload) -> bool:

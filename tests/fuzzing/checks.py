@@ -91,8 +91,14 @@ class Run:
             torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x) for x in inputs
         ]
         torch.default_generator.manual_seed(0)
+        captures = [(tensor, tensor.clone()) for tensor in getattr(call, "captures", ())]
         with torch.no_grad():
             self.outputs, self.structure = pytree.tree_flatten(call(*self.inputs))
+            # A traced function and its optimized form both write the closure's own tensors.
+            if any(not torch.equal(_bits(t), _bits(old)) for t, old in captures if t.numel()):
+                self.outputs = [y.clone() for y in self.outputs]
+                for tensor, old in captures:
+                    tensor.copy_(old)
         self.next_draw = torch.rand(())
         self.weights = weights(call)
         others = [(f"input {i}", x) for i, x in enumerate(self.inputs)]
