@@ -74,14 +74,6 @@ def saturate(
     return result
 
 
-def _highest_rank(values: Sequence[Value]) -> int:
-    highest = 0
-    for value in values:
-        if type(value) is Term:
-            highest = max(highest, len(value.type.shape), _highest_rank(value.operands))
-    return highest
-
-
 class _Search:
     def __init__(
         self,
@@ -102,6 +94,7 @@ class _Search:
         self.encoder = Encoder(egraph, self.joins.hits, self.intern)
         self.signature_ids: dict[Signature, int] = {}
         self.indexed = 0
+        self.ranks: dict[Term, int] = {}
         self.credited: set[Term] = set()
         self.conversion_kinds = {
             name: i for i, name in enumerate(sorted(context.rules.conversions))
@@ -219,10 +212,20 @@ class _Search:
 
     def is_too_high(self, values: Sequence[Value], matched: Sequence[int]) -> bool:
         """Whether an output's rank is well past the limit, and past all that it matched."""
-        if (rank := _highest_rank(values)) <= self.limits.rank + _SPARE_AXES:
+        if (rank := self.highest_rank(values)) <= self.limits.rank + _SPARE_AXES:
             return False
         signatures = [self.result.signatures[number] for number in matched]
         return all(rank > len(type.shape) for s in signatures for type in (s.type, *s.operands))
+
+    def highest_rank(self, values: Sequence[Value]) -> int:
+        highest = 0
+        for value in values:
+            if type(value) is Term:
+                # Each operand of a long `cat` is answered with the same term.
+                if value not in self.ranks:
+                    self.ranks[value] = max(value.rank, self.highest_rank(value.operands))
+                highest = max(highest, self.ranks[value])
+        return highest
 
     def credit(self, rule: str, root: int, output: Value) -> None:
         """Notes a rule that removes an op, or that builds one of a kind that the graph has."""
