@@ -153,6 +153,7 @@ def _assemble(
     result._module_call_graph = _module_calls(program, emitted)
     result._example_inputs = _reordered(program.example_inputs, input_orders)
     result._verifiers = list(program.verifiers)
+    # Guards name the inputs' axes as they were.
     result._guards_code = [] if input_orders else copy.copy(program._guards_code)
     _common_getitem_elimination_pass(result.graph_module, signature, result.module_call_graph)
     result.validate()

@@ -1,5 +1,6 @@
 """Every kind of model goes in, and comes out as the same kind with all that it had."""
 
+import copy
 import subprocess
 import sys
 
@@ -351,3 +352,21 @@ def test_stale_metadata_is_refused_until_examples_renew_it(x):
     with pytest.raises(ModelError, match="out of date"):
         optimize(module)
     assert "permute" not in calls(optimize(module, x.permute(NCHW)).model)
+
+
+def test_a_programs_graph_module_runs_its_own_graph_whenever_it_is_first_called():
+    class Model(nn.Module):
+        def __init__(self, function):
+            super().__init__()
+            self.function = function
+
+        def forward(self, x):
+            return self.function(x.t()).t()
+
+    x = torch.randn(2, 3)
+    functions = torch.sin, torch.cos
+    programs = [optimize(torch.export.export(Model(f), (x,))).model for f in functions]
+    for function, program in zip(functions, programs, strict=True):
+        for each in (copy.deepcopy(program), program.run_decompositions(), program):
+            assert torch.equal(each.graph_module(x)[0], function(x))
+        assert function.__name__ in program.graph_module.code
