@@ -9,7 +9,7 @@ from rewrite_engine import Call, Limits, OpPattern, Rule, Var, optimize
 from rewrite_engine.api import rule_set
 from rewrite_engine.language.patterns import mapped, walk
 
-# The fewest rounds that can remove a permute: cross an op, fuse, drop the identity.
+# Enough to take a permute across an op, fuse it with the next and tidy up.
 _ONE_MOVE = Limits(iterations=3)
 
 

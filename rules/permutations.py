@@ -54,6 +54,7 @@ def permute(x: Value, p: Permutation) -> Value:
     return Term(unary_op("permute", "dims", p), (x,), x.type.with_shape(permuted(x.shape, p)))
 
 
+@register(name="viewed")
 def view(x: Value, shape: Shape) -> Value:
     if shape == x.shape:
         return x

@@ -238,3 +238,13 @@ def test_no_copy_is_added_once_a_batch_norm_has_a_contiguous_input():
 
     program = torch.export.export(Model(3).eval(), (torch.randn(3, 3, 3),))
     assert op_names(optimize(program, verify=True).model) == ["reshape", "batch_norm", "reshape"]
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: nhwc(nchw(x)).sin(), lambda x: x.view(6, 20).view(x.shape).sin()]
+)
+def test_conversions_that_cancel_leave_no_idle_one_in_the_search(function):
+    result = optimized(function, torch.randn(2, 3, 5, 4))
+    assert op_names(result.model) == ["sin"]
+    rules = result.report.rules
+    assert rules["drop_identity"].matches == rules["drop_view"].matches == 0
