@@ -6,9 +6,9 @@ row that the rule joins with the matches.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from rewrite_engine.egraph import NO_OPERANDS, EGraph
+from rewrite_engine.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph
 from rewrite_engine.joins import numbered, operands_variable, value_variable
 from rewrite_engine.language.matching import Hole, Matched
 from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
@@ -33,51 +33,43 @@ def load_graph(egraph: EGraph, graph: Graph, signatures: Sequence[int]) -> None:
             egraph.add_row("pair-row", (heap[k], heap[2 * k], heap[2 * k + 1]))
         next_id += max(arity - 1, 0)
         egraph.add_row("node-row", (index, signatures[index], heap[1] if arity else NO_OPERANDS))
-    egraph.run("(run load 1)")
+    egraph.run_once("load")
 
 
 class Encoder:
-    """`hits` gives, for the number of a query, the table of its matches."""
+    """A match is given as `hits`, the table that holds it, and its key there."""
 
-    def __init__(
-        self, egraph: EGraph, hits: Mapping[int, str], intern: Callable[[Signature], int]
-    ) -> None:
+    def __init__(self, egraph: EGraph, intern: Callable[[Signature], int]) -> None:
         self.egraph = egraph
         self.intern = intern
-        self._hits = hits
-        self._rules: dict[tuple[str, str], tuple[str, int]] = {}
+        self._rules: dict[tuple[str, str], tuple[list[tuple[int, ...]], int]] = {}
         self._parts: dict[Value, Outline] = {}
         self._part_count = 0
 
-    def add_equality(self, question: Sequence[int], root: Value | str, output: Value) -> None:
+    def add_equality(self, hits: str, key: Sequence[int], root: Value | str, output: Value) -> None:
         """For every match with this key, `root` (a value, or a site's owner) equals `output`."""
         left, first = (value_variable(root), ()) if isinstance(root, str) else self._outline(root)
         right, second = self._outline(output)
-        self._on_hit(question, f"(union {left} {right})", first + second)
+        self._when(hits, key, f"(union {left} {right})", first + second, APPLY)
 
-    def add_replacement(self, question: Sequence[int], owner: str, signature: int) -> None:
+    def add_replacement(self, hits: str, key: Sequence[int], owner: str, signature: int) -> None:
         self.egraph.declare("(relation replaced (i64 E))")
-        self._on_hit(question, f"(replaced {{}} {operands_variable(f'!{owner}')})", (signature,))
-
-    def _on_hit(self, question: Sequence[int], action: str, integers: tuple[int, ...]) -> None:
-        number, *key = question
-        self._when(self._hits[number], key, action, integers, "apply")
+        action = f"(replaced {{}} {operands_variable(f'!{owner}')})"
+        self._when(hits, key, action, (signature,), APPLY)
 
     def _when(
-        self, atom: str, key: Sequence[int], action: str, integers: Sequence[int], ruleset: str
+        self, atom: str, key: Sequence[int], action: str, integers: Sequence[int], phase: str
     ) -> None:
         """Runs `action` with these integers wherever `atom` holds with this key."""
         if (atom, action) not in self._rules:
-            number = len(self._rules)
+            number = self.egraph.number((atom, action, "answer"))
             table = self.egraph.table("answer", 1 + len(key) + len(integers))
             blanks = numbered("i", len(integers))
             row = " ".join([table, str(number), *numbered("k", len(key)), *blanks])
-            self.egraph.declare(
-                f"(rule ({atom} ({row})) ({action.format(*blanks)}) :ruleset {ruleset})"
-            )
-            self._rules[atom, action] = table, number
-        table, number = self._rules[atom, action]
-        self.egraph.add_row(table, (number, *key, *integers))
+            self.egraph.add_rule(phase, f"{atom} ({row})", action.format(*blanks))
+            self._rules[atom, action] = self.egraph.rows[table], number
+        rows, number = self._rules[atom, action]
+        rows.append((number, *key, *integers))
 
     def _outline(self, value: Value) -> Outline:
         if type(value) is Hole:
@@ -114,5 +106,5 @@ class Encoder:
         self._part_count += 1
         part = f"({constructor} {{}} {' '.join(variables)})"
         atom, action = f"(= part {part.format('k0_')})", f"(union part {text})"
-        self._when(atom, (self._part_count,), action, integers, "upkeep")
+        self._when(atom, (self._part_count,), action, integers, UPKEEP)
         return part, (self._part_count,)

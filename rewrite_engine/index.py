@@ -1,124 +1,198 @@
 """Which sites of which queries each signature fits. This is all that matching asks of Python."""
 
 import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from rewrite_engine.answers import failure
-from rewrite_engine.joins import Joins, Slot, Wiring
+from rewrite_engine.joins import Joins, Port, Slot
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import Hole, Link, Matched, match_site, op_fits
 from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.templates import OWNER, Member, Template, templates
 from rewrite_engine.language.unify import Bindings
-from rewrite_engine.terms import Signature, Type, Value
+from rewrite_engine.terms import Signature, Term, Type, Value
 
 _INTEGERS = frozenset([int])
 
+_PARAMETER, _OPERAND, _TENSORS = range(3)
+"""What a variable holds: no tensor, one of the op's operands, or tensors in any other way."""
 
-class _Group:
-    """Sites that match alike, in whichever queries."""
 
-    def __init__(self) -> None:
-        self.members: list[tuple[Query, Site]] = []
-        self.slots: dict[Hashable, Slot] = {}
-        self.keys: dict[Hashable, int] = {}
+class _Wiring(NamedTuple):
+    """How a template's variables came out in one fit."""
+
+    links: tuple[Link, ...]
+    is_direct: bool
+    holds: tuple[int, ...]
+
+
+class _Filler(NamedTuple):
+    slot: Slot
+    keys: list[tuple[Callable[[list[Hashable]], Hashable], dict[Hashable, int]]]
+    """For each key column: what of a fit it tells apart, and the first fit that gave each."""
+    parameters: list[int]
 
 
 class Index:
+    """A key is the number of a fit. Fits that give a site the same bindings have one key."""
+
     def __init__(
         self, joins: Joins, queries: Sequence[Query], context: Context, place: Callable[[int], str]
     ) -> None:
         self.joins = joins
         self.context = context
         self.place = place
-        self.fits: list[tuple[Bindings, int]] = []
-        """By key: what a site contributes to a match, and the first signature that gave that."""
-        self._groups: dict[Hashable, _Group] = defaultdict(_Group)
-        self._by_op: dict[tuple[str, str], list[_Group]] = {}
+        self._templates = templates(tuple(queries))
+        self._fits: list[tuple[Bindings, int, Signature]] = []
+        self._by_op: dict[tuple[str, str], list[Template]] = {}
+        self._fillers: dict[tuple[Site, Hashable], _Filler] = {}
+        self._ports: dict[Site, list[Port]] = defaultdict(list)
         self._numbers: dict[Hashable, int] = {}
-        for query in queries:
-            for site in query.sites:
-                self._groups[site.kind].members.append((query, site))
+        self._terms: dict[tuple[int, str], Matched] = {}
 
     def add(self, number: int, signature: Signature) -> None:
-        op = signature.op
-        groups = self._by_op.get((op.name, op.variant))
-        if groups is None:
-            groups = self._by_op[op.name, op.variant] = [
-                g for g in self._groups.values() if op_fits(g.members[0][1], op, self.context)
-            ]
-        # One term for each name, so that what functions remember of it serves every rule.
-        terms: dict[str, Matched] = {}
-        shape = _shape(signature.type)
-        for group in groups:
-            query, site = group.members[0]
-            term = terms.get(site.holder)
-            if term is None:
-                term = terms[site.holder] = Matched(signature, site.holder)
+        op, operands, result = signature
+        fitting = self._by_op.get((op.name, op.variant))
+        if fitting is None:
+            fitting = [t for t in self._templates if op_fits(t.site, op, self.context)]
+            self._by_op[op.name, op.variant] = fitting
+        if not fitting:
+            return
+        term, shape = Matched(signature, OWNER), _shape(result)
+        for template in fitting:
+            site = template.site
             try:
                 fits = match_site(site, term, self.context)
             except Exception as error:
-                raise failure(error).at(query.rule, self.place(number)) from error
-            # Signatures that give a rule the same bindings are one key to it.
-            root = (number if query.rule.replace else signature.type) if site.is_root else None
+                rule = template.members[0].query.rule
+                raise failure(error).at(rule, self.place(number)) from error
             for bindings, links in fits:
-                tensors: list[Value] = []
-                identity = root, _identity(bindings.values(), tensors)
-                key = group.keys.setdefault(identity, len(self.fits))
-                if key == len(self.fits):
-                    self.fits.append((bindings, number))
-                is_direct = not links or len(signature.operands) == 1
-                wired: tuple[Link, ...] = ()
-                more: list[int] = []
-                for link, hole in links:
-                    wired += (link,)
-                    if not is_direct:
-                        more.append(hole.arity + hole.index)
-                shared = self._parameters(site, bindings) if len(links) != len(site.linked) else {}
-                wiring = wired, is_direct, bool(tensors), (*shared,)
-                slot = group.slots.get(wiring) or self._new_slot(group, Wiring(*wiring))
-                slot.rows.append((slot.number, number, key, *more, *shared.values()))
+                identities, holds = _identities(bindings.values())
+                is_direct = not links or len(operands) == 1
+                wiring = tuple([link for link, _ in links]), is_direct, holds
+                slot, keys, parameters = self._fillers.get((site, wiring)) or self._new_filler(
+                    template, _Wiring(*wiring)
+                )
+                identities += (result, number, None)
+                fit = len(self._fits)
+                self._fits.append((bindings, number, signature))
+                row = [slot.number, number]
+                for select, known in keys:
+                    row.append(known.setdefault(select(identities), fit))
+                for index in parameters:
+                    row.append(self._numbers.setdefault(identities[index], len(self._numbers)))
                 slot.shapes[0].add(shape)
                 for position, (_, hole) in enumerate(links, 1):
                     slot.shapes[position].add(_shape(hole.type))
+                    if not is_direct:
+                        row.append(hole.arity + hole.index)
+                slot.rows.append(tuple(row))
 
-    def _parameters(self, site: Site, bindings: Bindings) -> dict[int, int]:
-        """A number for each parameter that other sites must agree on, by its place in `linked`."""
-        numbers = {}
-        for position, name in enumerate(site.linked):
-            if name in bindings:
-                tensors: list[Value] = []
-                identity = _identity([bindings[name]], tensors)
-                if not tensors:
-                    numbers[position] = self._numbers.setdefault(identity, len(self._numbers))
-        return numbers
+    def fit(self, port: Port, key: int) -> tuple[Bindings, int]:
+        """What a site contributes to a match, and the first signature that gave that."""
+        shared, number, signature = self._fits[key]
+        holder, bindings = port.site.holder, {}
+        for name, source in port.exported:
+            value = shared[source]
+            if source in port.tensors:
+                # One term for each name, so that what functions remember of it serves every rule.
+                term = self._terms.get((number, holder))
+                if term is None:
+                    term = self._terms[number, holder] = Matched(signature, holder)
+                value = _held_by(term, value)
+            bindings[name] = value
+        return bindings, number
 
-    def _new_slot(self, group: _Group, wiring: Wiring) -> Slot:
+    def _new_filler(self, template: Template, wiring: _Wiring) -> _Filler:
         """A query goes to the e-graph only once each of its sites has something to match."""
-        slot = group.slots[wiring] = self.joins.new_slot(wiring)
-        for query in dict.fromkeys(query for query, _ in group.members):
-            choices = [self._groups[site.kind].slots.values() for site in query.sites]
-            for slots in itertools.product(*choices):
-                if slot in slots:
-                    self.joins.add_query(query, slots)
-        return slot
+        shared = template.site
+        holds = dict(zip(shared.exported, wiring.holds, strict=True))
+        members = [
+            member
+            for member in template.members
+            if all(holds[member.renaming[name]] == _OPERAND for name in member.site.nested)
+        ]
+        selections = [_selection(member, holds) for member in members]
+        keys = list(dict.fromkeys(selections))
+        parameters = [name for name in shared.linked if holds[name] == _PARAMETER]
+        counts = len(keys), len(parameters), len(wiring.links)
+        slot = self.joins.new_slot((template.name, wiring), *counts, wiring.is_direct)
+        for member, selection in zip(members, selections, strict=True):
+            query, site, renaming = member
+            own = {renaming[name]: name for name in site.linked}
+            linked = [(own.get(shared.linked[position]), item) for position, item in wiring.links]
+            exported = _exported(member, holds)
+            port = Port(
+                site,
+                slot,
+                keys.index(selection),
+                [own.get(name) for name in parameters],
+                [name and (name, item) for name, item in linked],
+                exported,
+                {source for _, source in exported if holds[source] != _PARAMETER},
+            )
+            self._ports[site].append(port)
+            choices = [[port] if other is site else self._ports[other] for other in query.sites]
+            for ports in itertools.product(*choices):
+                self.joins.add_query(query, ports)
+        filler = self._fillers[shared, wiring] = _Filler(
+            slot,
+            [(operator.itemgetter(*selection), {}) for selection in keys],
+            [shared.exported.index(name) for name in parameters],
+        )
+        return filler
+
+
+def _exported(member: Member, holds: dict[str, int]) -> list[tuple[str, str]]:
+    _, site, renaming = member
+    return [
+        (name, renaming[name])
+        for name in site.exported
+        if name not in site.borrowed or holds[renaming[name]] != _OPERAND
+    ]
+
+
+def _selection(member: Member, holds: dict[str, int]) -> tuple[int, ...]:
+    """What a site needs of a fit's identities, which end in its type, its signature and `None`."""
+    root = (-2 if member.query.rule.replace else -3) if member.site.is_root else -1
+    return root, *sorted([*holds].index(source) for _, source in _exported(member, holds))
 
 
 def _shape(type: Type) -> Hashable:
     return len(type.items) or type.shape
 
 
-def _identity(values: Iterable[Any], tensors: list[Value]) -> Hashable:
-    """What tells these values from others. Collects the tensors among them."""
-    parts: list[Hashable] = []
+def _identities(values: Any) -> tuple[list[Hashable], tuple[int, ...]]:
+    """For each value, what tells it from others, and what it holds."""
+    identities: list[Hashable] = []
+    holds = []
     for value in values:
-        if type(value) is tuple:
-            is_shape = _INTEGERS.issuperset(map(type, value))
-            parts.append(value if is_shape else _identity(value, tensors))
-        elif isinstance(value, Value):
-            tensors.append(value)
-            parts.append((value.type, value.index, value.arity) if type(value) is Hole else value)
+        if type(value) is Hole:
+            identities.append((value.type, value.index, value.arity))
+            holds.append(_OPERAND)
+        elif type(value) is not tuple:
+            is_tensor = isinstance(value, Value)
+            identities.append(value if is_tensor else repr(value))
+            holds.append(_TENSORS if is_tensor else _PARAMETER)
+        elif _INTEGERS.issuperset(map(type, value)):
+            identities.append(value)
+            holds.append(_PARAMETER)
         else:
-            parts.append(repr(value))
-    return tuple(parts)
+            items, held = _identities(value)
+            identities.append(tuple(items))
+            holds.append(_TENSORS if any(held) else _PARAMETER)
+    return identities, tuple(holds)
+
+
+def _held_by(term: Matched, value: Any) -> Any:
+    """A template's value, with the operands of this term in place of the template's."""
+    if type(value) is Hole:
+        return term.operands[value.index]
+    if type(value) is Matched:
+        return term
+    if type(value) is Term:
+        return Term(value.op, _held_by(term, value.operands), value.type)
+    return tuple([_held_by(term, item) for item in value]) if type(value) is tuple else value

@@ -5,40 +5,49 @@ of two tables costs only what has changed in them. Queries share the joins that 
 """
 
 import functools
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rewrite_engine.egraph import EGraph, Step, inserting
-from rewrite_engine.language.matching import Link
+from rewrite_engine.egraph import ASK, EGraph, Step, inserting
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.terms import Graph
 
 
-class Wiring(NamedTuple):
-    """How a site's operands take part in a query."""
+@dataclass(eq=False, slots=True)
+class Slot:
+    """The fits of a template that are wired alike, as rows of a table."""
 
-    links: tuple[Link, ...]
+    number: int
+    table: str
+    rows: list[tuple[int, ...]]
+    """Its number, a signature, keys, the linked parameters and the linked operands' places."""
+    keys: int
     is_direct: bool
     """Whether there is no operand to look for: none is linked, or there is only one."""
-    keeps_operands: bool
-    parameters: tuple[int, ...]
-    """The positions of the linked variables that hold no tensor."""
+    shapes: list[set[Hashable]]
+    """Those that it has met: of its value, and of each linked operand."""
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
-    """A kind of site, with one wiring."""
+class Port:
+    """How one site reads a slot. It has `None` for the columns that only other sites need."""
 
-    number: int
-    wiring: Wiring
-    table: str
-    rows: list[tuple[int, ...]]
-    """Its number, a signature, a key, the linked operands' places and the linked parameters."""
-    shapes: list[set[Hashable]]
-    """Those that it has met: of its value, and of each linked operand."""
+    site: Site
+    slot: Slot
+    key: int
+    parameters: list[str | None]
+    links: list[tuple[str, int | None] | None]
+    """A variable and, if that one holds a list, a position in it."""
+    exported: list[tuple[str, str]]
+    """Variables of the site, each with the template's."""
+    tensors: set[str]
+    """Those of the template's that hold any."""
+
+    @property
+    def linked(self) -> list[str | None]:
+        return [link and (link[0] if link[1] is None else f"{link}") for link in self.links]
 
 
 class _Atom(NamedTuple):
@@ -54,13 +63,26 @@ class _Atom(NamedTuple):
         return f"({self.table} {' '.join(self.variables)})"
 
 
+class Search(NamedTuple):
+    """A query at work in the e-graph. It has one for each way in which its sites are wired."""
+
+    query: Query
+    ports: Sequence[Port]
+    order: int
+    hits: str
+    """The table of its matches, whose first columns are its key."""
+    counter: str
+    """The egglog rule that fills that."""
+
+
 class _Unfinished(NamedTuple):
     """A query whose first sites are joined."""
 
     query: Query
+    ports: Sequence[Port]
     columns: dict[str, str]
     joined: _Atom
-    rest: list[tuple[Site, Slot, tuple[str, ...]]]
+    rest: list[tuple[Port, tuple[str, ...]]]
 
 
 @functools.cache
@@ -86,113 +108,103 @@ class Joins:
     def __init__(self, egraph: EGraph, graph: Graph) -> None:
         self.egraph = egraph
         self.graph = graph
-        self.queries: list[Query] = []
-        """By number. A query has one for each way in which its sites are wired."""
-        self.hits: dict[int, str] = {}
-        """By number: the table of a query's matches, whose first columns are its key."""
-        self._tables: dict[tuple[object, ...], str] = {}
-        self._slot_numbers = itertools.count()
+        self.searches: dict[int, Search] = {}
+        """By the number with which their questions begin."""
+        self._fillers: dict[str, str] = {}
+        """By table: the egglog rule that fills it."""
         self._waiting: dict[str, list[_Unfinished]] = defaultdict(list)
         self._matched: set[str] = set()
         self._withdrawn: set[str] = set()
         self._facts: set[str] = set()
-        self._idle: list[tuple[Query, Sequence[Slot], list[list[set[Hashable]]]]] = []
+        self._idle: list[tuple[Query, Sequence[Port], list[list[set[Hashable]]]]] = []
 
-    def new_slot(self, wiring: Wiring) -> Slot:
-        width = 3 + len(wiring.links) * (not wiring.is_direct) + len(wiring.parameters)
-        table = self.egraph.table("fit", width)
-        shapes: list[set[Hashable]] = [set() for _ in range(1 + len(wiring.links))]
-        return Slot(next(self._slot_numbers), wiring, table, self.egraph.rows[table], shapes)
+    def new_slot(
+        self, name: Hashable, keys: int, parameters: int, links: int, is_direct: bool
+    ) -> Slot:
+        table = self.egraph.table("fit", 2 + keys + parameters + links * (not is_direct))
+        shapes: list[set[Hashable]] = [set() for _ in range(1 + links)]
+        rows = self.egraph.rows[table]
+        return Slot(self.egraph.number(name), table, rows, keys, is_direct, shapes)
 
-    def add_query(self, query: Query, slots: Sequence[Slot]) -> None:
+    def add_query(self, query: Query, ports: Sequence[Port]) -> None:
         bearers = defaultdict(list)
-        for site, slot in zip(query.sites, slots, strict=True):
-            names = [site.owner, *[_link_name(site, link) for link in slot.wiring.links]]
-            for name, shapes in zip(names, slot.shapes, strict=True):
-                bearers[name].append(shapes)
-        if _agree(query.sites, slots):
-            self._idle.append((query, slots, [sets for sets in bearers.values() if len(sets) > 1]))
+        for port in ports:
+            for name, shapes in zip([port.site.owner, *port.linked], port.slot.shapes, strict=True):
+                if name is not None:
+                    bearers[name].append(shapes)
+        if _agree(ports):
+            self._idle.append((query, ports, [sets for sets in bearers.values() if len(sets) > 1]))
 
     def start_queries(self) -> None:
         """Compiling a query is dear, so it waits until its sites have met tensors of one shape."""
         idle, self._idle = self._idle, []
-        for query, slots, shared in idle:
+        for query, ports, shared in idle:
             if all(set.intersection(*sets) for sets in shared):
-                self._start(query, slots)
+                self._start(query, ports)
             else:
-                self._idle.append((query, slots, shared))
+                self._idle.append((query, ports, shared))
 
-    def _start(self, query: Query, slots: Sequence[Slot]) -> None:
-        linked = [
-            [_link_name(site, link) for link in slot.wiring.links]
-            for site, slot in zip(query.sites, slots, strict=True)
-        ]
+    def _start(self, query: Query, ports: Sequence[Port]) -> None:
         # What the table of matches holds: the name that outputs use, and the variable.
         columns: dict[str, str] = {}
-        variables = []
-        for index, (site, slot) in enumerate(zip(query.sites, slots, strict=True)):
-            value, links = value_variable(site.owner), [*map(value_variable, linked[index])]
-            operands = links[0] if slot.wiring.is_direct and links else f"operands{index}_"
-            shared = [f"i{value_variable(site.linked[i])}" for i in slot.wiring.parameters]
-            inner = [] if slot.wiring.is_direct else links
-            variables.append((f"k{index}_", *shared, value, operands, *inner))
+        variables = [_variables(index, port) for index, port in enumerate(ports)]
+        for port, own in zip(ports, variables, strict=True):
+            site, first = port.site, port.slot.keys + len(port.parameters)
+            value, operands = own[first : first + 2]
             if site.is_root or site.owner in site.exported:
                 columns[value] = value
-            if slot.wiring.keeps_operands:
+            if port.tensors:
                 columns[operands_variable(site.holder)] = operands
             if site.is_root and query.rule.replace:
                 columns[operands_variable(f"!{site.owner}")] = operands
-        site, slot = query.sites[0], slots[0]
-        if (
-            len(slots) == 1
-            and slot.wiring.is_direct
-            and not (site.is_repeated or site.needs_single_user or slot.wiring.parameters)
-        ):
-            key, value, operands = variables[0]
-            fit = _Atom(f"{slot.table} {slot.number}", ("is", key))
-            self._finish(query, [fit, _Atom("Node", (value, "is", operands))], columns)
+        site, slot = query.sites[0], ports[0].slot
+        if len(ports) == 1 and slot.is_direct and not (site.is_repeated or site.needs_single_user):
+            *integers, value, operands = variables[0]
+            fit = _Atom(f"{slot.table} {slot.number}", ("is", *integers))
+            self._finish(query, ports, [fit, _Atom("Node", (value, "is", operands))], columns)
             return
-        plan = [(query.sites[i], slots[i], variables[i]) for i in _connected_order(variables)]
-        self._proceed(_Unfinished(query, columns, self._site(*plan[0]), plan[1:]))
+        plan = [(ports[i], variables[i]) for i in _connected_order(variables)]
+        self._proceed(_Unfinished(query, ports, columns, self._site(*plan[0]), plan[1:]))
 
     def _proceed(self, unfinished: _Unfinished) -> None:
-        query, columns, joined, rest = unfinished
+        query, ports, columns, joined, rest = unfinished
         if len(rest) <= 1:
-            self._finish(query, [joined, *[self._site(*entry) for entry in rest]], columns)
+            self._finish(query, ports, [joined, *[self._site(*entry) for entry in rest]], columns)
             return
-        later = {name for *_, variables in rest[1:] for name in variables}
-        kept = later | set(columns.values()) | set(numbered("k", len(query.sites)))
+        later = {name for _, variables in rest[1:] for name in variables}
+        kept = later | set(columns.values()) | set(numbered("k", len(ports)))
         joined = self._join(joined, self._site(*rest[0]), kept)
-        unfinished = _Unfinished(query, columns, joined, rest[1:])
+        unfinished = unfinished._replace(joined=joined, rest=rest[1:])
         # The later sites are joined only once the earlier ones have matched: most never do.
-        if joined.table in self._matched:
+        if self._fillers[joined.table] in self._matched:
             self._proceed(unfinished)
         else:
             self._waiting[joined.table].append(unfinished)
 
     def extend(self, step: Step) -> bool:
         """Adds the joins that were waiting for this step's matches. True if there were any."""
-        ready = [table for table in self._waiting if step.matches.get(table)]
+        ready = [table for table in self._waiting if step.matches.get(self._fillers[table])]
         self._matched.update(name for name, count in step.matches.items() if count)
         for table in ready:
             for unfinished in self._waiting.pop(table):
                 self._proceed(unfinished)
         return bool(ready)
 
-    def _site(self, site: Site, slot: Slot, variables: tuple[str, ...]) -> _Atom:
-        """The e-nodes that fit a site: key, parameters, value, operands and linked operands."""
-        count = 0 if slot.wiring.is_direct else len(slot.wiring.links)
+    def _site(self, port: Port, variables: tuple[str, ...]) -> _Atom:
+        """The e-nodes that fit a slot: keys, parameters, value, operands and linked operands."""
+        site, slot = port.site, port.slot
+        count = 0 if slot.is_direct else len(port.links)
         places, links = numbered("ip", count), numbered("link", count)
         needs = [_Atom("At", (link, "a", place)) for link, place in zip(links, places, strict=True)]
         if site.is_repeated:
             needs.append(_Atom(self._given_nodes(), ("is", "a")))
         if site.needs_single_user:
             needs.append(_Atom(self._single_user_values(), ("v",)))
-        shared = numbered("iq", len(slot.wiring.parameters))
-        joined = _Atom(f"{slot.table} {slot.number}", ("is", "k", *places, *shared))
+        integers = numbered("k", slot.keys + len(port.parameters))
+        joined = _Atom(f"{slot.table} {slot.number}", ("is", *integers, *places))
         for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
             later = {name for need in needs[index:] for name in need.variables}
-            joined = self._join(joined, atom, later | {"k", *shared, "v", "a", *links})
+            joined = self._join(joined, atom, later | {*integers, "v", "a", *links})
         return joined._replace(variables=variables)
 
     def _join(self, left: _Atom, right: _Atom, kept: set[str]) -> _Atom:
@@ -201,73 +213,83 @@ class Joins:
         shape = (left.variables + right.variables, columns)
         key = (left.table, right.table, *[tuple(map(names.index, part)) for part in shape])
         stage = max(left.stage, right.stage)
-        is_new = key not in self._tables
-        joined = _Atom(
-            self._tables.setdefault(key, f"join{len(self._tables)}_"), columns, stage + 1
-        )
-        if is_new:
+        joined = _Atom(f"join{self.egraph.number(key)}_", columns, stage + 1)
+        if joined.table not in self._fillers:
             self.egraph.declare_table(joined.table, _sorts(columns))
-            self._add_rule(joined.table, [left, right], inserting(str(joined)))
+            self._fillers[joined.table] = self._add_rule([left, right], inserting(str(joined)))
         return joined
 
-    def _finish(self, query: Query, atoms: list[_Atom], columns: dict[str, str]) -> None:
+    def _finish(
+        self, query: Query, ports: Sequence[Port], atoms: list[_Atom], columns: dict[str, str]
+    ) -> None:
         if query.rule.name in self._withdrawn:
             return
-        number, key = len(self.queries), numbered("k", len(query.sites))
-        self.queries.append(query)
-        self.hits[number] = str(_Atom(f"hit{number}_", (*key, *columns)))
+        number = self.egraph.number((query.rule.name, *atoms, *columns.items()))
+        # Two variants of a rule may differ in their conditions alone.
+        while number in self.searches:
+            number = self.egraph.number((number,))
+        key = numbered("k", len(ports))
         hit = _Atom(f"hit{number}_", (*key, *columns.values()))
         self.egraph.declare_table(hit.table, _sorts(hit.variables))
         actions = f"{inserting(str(hit))} {self.egraph.asking([str(number), *key])}"
-        self._add_rule(str(number), atoms, actions)
+        hits = str(_Atom(hit.table, (*key, *columns)))
+        counter = self._add_rule(atoms, actions)
+        self.searches[number] = Search(query, ports, len(self.searches), hits, counter)
 
-    def _add_rule(self, name: str, atoms: list[_Atom], actions: str) -> None:
-        stage = self.egraph.stage(max(atom.stage for atom in atoms))
-        body = " ".join(map(str, atoms))
-        self.egraph.declare(f'(rule ({body}) ({actions}) :ruleset {stage} :name "{name}")')
+    def _add_rule(self, atoms: list[_Atom], actions: str) -> str:
+        stage = max(atom.stage for atom in atoms)
+        return self.egraph.add_rule(stage, " ".join(map(str, atoms)), actions)
 
     def withdraw(self, rule: str) -> None:
         """Forgets the rule's matches that are not applied yet, and all that it finds from now."""
         self._withdrawn.add(rule)
-        for number, query in enumerate(self.queries):
+        for query, _, _, hits, _ in self.searches.values():
             if query.rule.name == rule:
-                hit = self.hits[number]
-                self.egraph.declare(f"(rule ({hit}) ((delete {hit})) :ruleset ask)")
-        self.egraph.run("(run ask 1)")
+                self.egraph.run_once(self.egraph.add_rule(ASK, hits, f"(delete {hits})"))
 
     def _given_nodes(self) -> str:
         if "given" not in self._facts:
-            self._facts.add("given")
-            self.egraph.declare_table("given", ["i64", "E"])
-            self.egraph.run_once("(node-row id s a)", inserting("(given s (Ref a))"))
+            self._add_fact("given", ["i64", "E"], "(node-row id s a)", "s (Ref a)")
         return "given"
 
     def _single_user_values(self) -> str:
         if "single" not in self._facts:
-            self._facts.add("single")
-            self.egraph.declare_table("single", ["E"])
             table = self.egraph.table("lone", 1)
             outputs = set(self.graph.outputs)
             for index, users in enumerate(self.graph.users()):
                 if len(users) + (index in outputs) == 1:
                     self.egraph.add_row(table, (index,))
-            self.egraph.run_once(f"({table} id)", inserting("(single (Ref id))"))
+            self._add_fact("single", ["E"], f"({table} id)", "(Ref id)")
         return "single"
 
+    def _add_fact(self, table: str, sorts: list[str], source: str, row: str) -> None:
+        self._facts.add(table)
+        self.egraph.declare_table(table, sorts)
+        self.egraph.run_once(self.egraph.add_rule(None, source, inserting(f"({table} {row})")))
 
-def _link_name(site: Site, link: Link) -> str:
-    position, item = link
-    return site.linked[position] if item is None else f"{site.linked[position]}[{item}]"
+
+def _variables(index: int, port: Port) -> tuple[str, ...]:
+    """A variable for each column of the table that `Joins._site` makes."""
+    keys = numbered(f"k{index}_", port.slot.keys)
+    keys[port.key] = f"k{index}_"
+    parameters = [
+        f"i{value_variable(name)}" if name else f"i{index}_{column}_"
+        for column, name in enumerate(port.parameters)
+    ]
+    links = [
+        value_variable(name) if name else f"link{index}_{column}_"
+        for column, name in enumerate(port.linked)
+    ]
+    operands = [f"operands{index}_", *links]
+    if port.slot.is_direct:
+        operands = [value_variable(name) for name in port.linked if name][:1] or operands[:1]
+    return *keys, *parameters, value_variable(port.site.owner), *operands
 
 
-def _agree(sites: Sequence[Site], slots: Sequence[Slot]) -> bool:
+def _agree(ports: Sequence[Port]) -> bool:
     """Whether each shared variable is a tensor at all its sites, or at none."""
-    bearers = Counter(name for site in sites for name in site.linked)
-    wired = Counter(
-        (site.linked[position], item)
-        for site, slot in zip(sites, slots, strict=True)
-        for position, item in set(slot.wiring.links)
-    )
+    bearers = Counter(name for port in ports for name in port.site.linked)
+    wired = Counter(link for port in ports for link in set(port.links) if link)
     return all(count == bearers[name] for (name, _), count in wired.items())
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rewrite_engine.answers import RuleFailed, outputs
-from rewrite_engine.egraph import EGraph, Step, open_egraph
+from rewrite_engine.database import open_database
+from rewrite_engine.egraph import EGraph, Step
 from rewrite_engine.encoding import Encoder, load_graph
 from rewrite_engine.index import Index
-from rewrite_engine.joins import Joins
+from rewrite_engine.joins import Joins, Search
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import join
 from rewrite_engine.language.query import Query
@@ -64,7 +65,8 @@ def saturate(
     describe: Callable[[int], str],
 ) -> Saturated:
     """`describe` names a node of the graph, for error messages."""
-    with open_egraph(limits.layouts) as egraph:
+    with open_database() as database:
+        egraph = EGraph(database, limits.layouts)
         search = _Search(egraph, graph, queries, context, limits, describe)
         search.run(deadline)
         search.read_back()
@@ -91,7 +93,7 @@ class _Search:
         self.result = Saturated(graph)
         self.joins = Joins(egraph, graph)
         self.index = Index(self.joins, queries, context, self.place)
-        self.encoder = Encoder(egraph, self.joins.hits, self.intern)
+        self.encoder = Encoder(egraph, self.intern)
         self.signature_ids: dict[Signature, int] = {}
         self.indexed = 0
         self.ranks: dict[Term, int] = {}
@@ -114,7 +116,7 @@ class _Search:
         node_limit = limits.node_limit(len(result.graph.nodes))
         while self.index_new_signatures(deadline):
             step = self.egraph.step()
-            if step.matches.get("crowded") and result.stop_reason is StopReason.SATURATED:
+            if step.is_crowded and result.stop_reason is StopReason.SATURATED:
                 result.stop_reason = StopReason.LAYOUT_LIMIT
             pending = self.count_matches(step)
             if not self.joins.extend(step) and not pending and not step.changed:
@@ -127,17 +129,19 @@ class _Search:
                 return
             result.iterations += bool(pending)
             self.stop_prolific_rules(pending, room=node_limit - step.size)
-            for question in step.questions:
+            # In an order of our own, since the numbers of the searches depend on earlier calls.
+            searches = self.joins.searches
+            for number, *key in sorted(step.questions, key=lambda q: (searches[q[0]].order, q)):
                 if time.monotonic() > deadline:
                     break
-                self.answer(question)
+                self.answer(searches[number], key)
         result.stop_reason = StopReason.TIME_LIMIT
 
     def count_matches(self, step: Step) -> Counter[str]:
         pending: Counter[str] = Counter()
-        for name, count in step.matches.items():
-            if count and name.isdigit():
-                pending[self.joins.queries[int(name)].rule.name] += count
+        for search in self.joins.searches.values():
+            if count := step.matches.get(search.counter):
+                pending[search.query.rule.name] += count
         for name in self.result.stopped_rules:
             del pending[name]
         self.result.matches.update(pending)
@@ -148,7 +152,7 @@ class _Search:
         for name, count in pending.items():
             if count < max(_PROLIFIC, room // 4):
                 continue
-            own = [query for query in self.joins.queries if query.rule.name == name]
+            own = [s.query for s in self.joins.searches.values() if s.query.rule.name == name]
             if not all(query.is_within(self.context.rules.conversions) for query in own):
                 self.result.stopped_rules.append(name)
                 self.result.stop_reason = StopReason.MATCH_LIMIT
@@ -170,10 +174,12 @@ class _Search:
             self.indexed += 1
         return False
 
-    def answer(self, question: tuple[int, ...]) -> None:
-        query = self.joins.queries[question[0]]
+    def answer(self, search: Search, key: list[int]) -> None:
+        query, ports, _, hits, _ = search
+        del key[len(ports) :]
         rule, result = query.rule, self.result
-        parts, signatures = zip(*map(self.index.fits.__getitem__, question[1:]), strict=True)
+        fits = map(self.index.fit, ports, key)
+        parts, signatures = zip(*fits, strict=True)
         bindings = join(parts)
         if bindings is None or rule.name in result.stopped_rules:
             return
@@ -194,10 +200,10 @@ class _Search:
             result.answered.add(rule.name)
             for root, value in zip(query.roots, values, strict=True):
                 self.encoder.add_equality(
-                    question, root if root in matched else bindings[root], value
+                    hits, key, root if root in matched else bindings[root], value
                 )
                 if root in matched and rule.replace:
-                    self.encoder.add_replacement(question, root, matched[root])
+                    self.encoder.add_replacement(hits, key, root, matched[root])
                 if root in matched:
                     self.credit(rule.name, matched[root], value)
         for number in range(first_new, len(result.signatures)):

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +13,6 @@ from rewrite_engine.language.patterns import (
     WILDCARD,
     Call,
     Chain,
-    Each,
     Goal,
     Let,
     OpPattern,
@@ -56,8 +55,6 @@ class Site:
     """The name by which an output refers to this op's operands."""
     plain_args: tuple[str, ...] | None = None
     """The positional arguments, if all are bare variables."""
-    kind: Hashable = None
-    """Equal for sites, of any rules, that match alike. They share their work."""
 
 
 @dataclass(eq=False)
@@ -209,7 +206,6 @@ def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iter
         args = site.pattern.args
         if all(type(arg) is Var and not arg.is_constrained for arg in args):
             site.plain_args = tuple([arg.name for arg in args])
-        site.kind = _kind(site, rule)
     return Query(rule, sites, root_names, clauses)
 
 
@@ -224,48 +220,6 @@ def _without_aliases(pattern: Any, aliases: list[Let]) -> Any:
         return part
 
     return mapped(pattern, resolved)
-
-
-def _kind(site: Site, rule: Rule) -> Hashable:
-    def outline(part: Any) -> Hashable:
-        if isinstance(part, Var):
-            link = site.linked.index(part.name) if part.name in site.linked else None
-            return (
-                None if part.name in site.nested else part.name,
-                link,
-                part.is_constrained and id(part),
-            )
-        if isinstance(part, Star):
-            return "*", outline(part.item)
-        if isinstance(part, Call):
-            return (
-                isinstance(part, Goal),
-                id(part.function),
-                outline((part.args, (*part.kwargs.items(),))),
-            )
-        if isinstance(part, Let | Each):
-            return id(part)
-        return tuple(map(outline, part)) if isinstance(part, tuple) else repr(part)
-
-    pattern = site.pattern
-    arguments = outline((pattern.args, tuple(pattern.kwargs.items())))
-    flags = site.is_root, site.is_root and rule.replace, site.is_repeated, site.needs_single_user
-    uses = site.holder, site.exported, site.borrowed, (*site.twins,), outline((*site.clauses,))
-    return _Kind(pattern.op, pattern.is_open, id(pattern.step), arguments, flags, uses)
-
-
-class _Kind:
-    """A key that is hashed once, since the index looks it up for every signature."""
-
-    def __init__(self, *parts: Hashable) -> None:
-        self._parts = parts
-        self._hash = hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Kind) and self._parts == other._parts
 
 
 def _rename_twins(pattern: Any, site: Site, seen: set[str]) -> Any:

@@ -1,0 +1,114 @@
+"""Sites without their names, so that those which match alike, in any rules, are matched once."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from rewrite_engine.language.patterns import WILDCARD, Call, Each, Goal, Let, Star, Var, names
+from rewrite_engine.language.query import Query, Site
+
+OWNER = "@"
+"""A template's name for the value that its op computes."""
+
+
+class Member(NamedTuple):
+    query: Query
+    site: Site
+    renaming: dict[str, str]
+    """From the site's variables to the template's."""
+
+
+class Template(NamedTuple):
+    site: Site
+    """It links and exports whatever one of the members does."""
+    members: list[Member]
+    name: Hashable
+    """Its own among these queries, and likely the same among others."""
+
+
+@functools.lru_cache(maxsize=64)
+def templates(queries: Sequence[Query]) -> list[Template]:
+    found: dict[Hashable, Template] = {}
+    for query in queries:
+        for site in query.sites:
+            nameless, renaming = _nameless(site)
+            kind = _kind(nameless)
+            template = found.setdefault(kind, Template(nameless, [], kind))
+            template.members.append(Member(query, site, renaming))
+    for shared, members, _ in found.values():
+        linked = [renaming[name] for _, site, renaming in members for name in site.linked]
+        exported = [renaming[name] for _, site, renaming in members for name in site.exported]
+        shared.linked = (*dict.fromkeys(linked),)
+        shared.exported = (*dict.fromkeys(exported + linked),)
+    return list(found.values())
+
+
+def _nameless(site: Site) -> tuple[Site, dict[str, str]]:
+    pattern, fresh = site.pattern, (f"@{number}" for number in itertools.count())
+    # What one rule ignores, another may need.
+    args = tuple([_named(arg, f"#_{index}") for index, arg in enumerate(pattern.args)])
+    parts = (args, (*pattern.kwargs.values(),), (*site.clauses,))
+    renaming = dict(zip(names(parts), fresh, strict=False)) | {site.owner: OWNER}
+    args, values, clauses = _renamed(parts, renaming)
+    kwargs = dict(zip(pattern.kwargs, values, strict=True))
+    nameless = Site(
+        OWNER,
+        pattern.changed(args=args, kwargs=kwargs),
+        site.is_repeated,
+        site.needs_single_user,
+        twins=[(renaming[name], renaming[alias]) for name, alias in site.twins],
+        clauses=list(clauses),
+        plain_args=site.plain_args and tuple([arg.name for arg in args]),
+    )
+    return nameless, renaming
+
+
+def _named(argument: Any, name: str) -> Any:
+    return replace(argument, name=name) if argument == Var(WILDCARD) else argument
+
+
+def _renamed(part: Any, renaming: dict[str, str]) -> Any:
+    match part:
+        case tuple():
+            return tuple([_renamed(item, renaming) for item in part])
+        case Var(name):
+            return replace(part, name=renaming.get(name, name))
+        case Star(item):
+            return Star(_renamed(item, renaming))
+        case Let(pattern, value):
+            return Let(*_renamed((pattern, value), renaming))
+        case Each(body, variable, items):
+            own = f"@@{variable}"
+            return Each(_renamed(body, renaming | {variable: own}), own, _renamed(items, renaming))
+        case Call():
+            call = copy.copy(part)
+            call.args = _renamed(part.args, renaming)
+            call.kwargs = {key: _renamed(value, renaming) for key, value in part.kwargs.items()}
+            return call
+    return part
+
+
+def _kind(site: Site) -> Hashable:
+    """Equal for sites that match the same e-nodes in the same ways."""
+    pattern = site.pattern
+    parts = _outline((pattern.args, (*pattern.kwargs.items(),), (*site.clauses,)))
+    flags = pattern.is_open, site.is_repeated, site.needs_single_user
+    return pattern.op, id(pattern.step), parts, flags, (*site.twins,)
+
+
+def _outline(part: Any) -> Hashable:
+    match part:
+        case tuple():
+            return tuple(map(_outline, part))
+        case Var(name):
+            return Var, name, part.is_constrained and id(part)
+        case Star(item):
+            return Star, _outline(item)
+        case Call(function=function, args=args, kwargs=kwargs):
+            return isinstance(part, Goal), id(function), _outline((args, (*kwargs.items(),)))
+        case Let() | Each():
+            return id(part)
+    return repr(part)
