@@ -82,15 +82,16 @@ class Encoder:
         assert isinstance(value, Term)
         if value in self._parts:
             return self._parts[value]
-        text, integers = self._operands(value.operands)
-        outline = self._bounded(f"(Node {{}} {text})", (self.intern(value.signature()), *integers))
-        if "Part" in outline[0]:
-            self._parts[value] = outline
+        operands = value.operands
+        text, integers = self._outline(*operands) if len(operands) == 1 else self._pairs(operands)
+        outline = f"(Node {{}} {text})", (self.intern(value.signature()), *integers)
+        if len(integers) >= _LARGEST_OUTLINE or "Part" in text:
+            outline = self._parts[value] = self._bounded(*outline)
         return outline
 
-    def _operands(self, operands: Sequence[Value]) -> Outline:
-        if len(operands) < 2:
-            return self._outline(operands[0]) if operands else (f"(Ref {NO_OPERANDS})", ())
+    def _pairs(self, operands: Sequence[Value]) -> Outline:
+        if not operands:
+            return f"(Ref {NO_OPERANDS})", ()
         heap = [*map(self._outline, operands)] * 2
         for k in range(len(operands) - 1, 0, -1):
             (left, first), (right, second) = heap[2 * k], heap[2 * k + 1]

@@ -93,18 +93,20 @@ class Index:
 
     def fit(self, port: Port, key: int) -> tuple[Bindings, int]:
         """What a site contributes to a match, and the first signature that gave that."""
+        if key in port.fits:
+            return port.fits[key]
         shared, number, signature = self._fits[key]
-        holder, bindings = port.site.holder, {}
+        bindings = {}
+        if port.tensors:
+            # One term for each name, so that what functions remember of it serves every rule.
+            holder = port.site.holder
+            term = self._terms.get((number, holder)) or Matched(signature, holder)
+            self._terms[number, holder] = term
         for name, source in port.exported:
             value = shared[source]
-            if source in port.tensors:
-                # One term for each name, so that what functions remember of it serves every rule.
-                term = self._terms.get((number, holder))
-                if term is None:
-                    term = self._terms[number, holder] = Matched(signature, holder)
-                value = _held_by(term, value)
-            bindings[name] = value
-        return bindings, number
+            bindings[name] = _held_by(term, value) if source in port.tensors else value
+        fit = port.fits[key] = bindings, number
+        return fit
 
     def _new_filler(self, template: Template, wiring: _Wiring) -> _Filler:
         """A query goes to the e-graph only once each of its sites has something to match."""

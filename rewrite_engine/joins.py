@@ -7,11 +7,12 @@ of two tables costs only what has changed in them. Queries share the joins that 
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rewrite_engine.egraph import ASK, EGraph, Step, inserting
 from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.unify import Bindings
 from rewrite_engine.terms import Graph
 
 
@@ -44,6 +45,7 @@ class Port:
     """Variables of the site, each with the template's."""
     tensors: set[str]
     """Those of the template's that hold any."""
+    fits: dict[int, tuple[Bindings, int]] = field(default_factory=dict)
 
     @property
     def linked(self) -> list[str | None]:

@@ -178,17 +178,14 @@ class _Search:
         query, ports, _, hits, _ = search
         del key[len(ports) :]
         rule, result = query.rule, self.result
-        fits = map(self.index.fit, ports, key)
-        parts, signatures = zip(*fits, strict=True)
+        parts, signatures = zip(*map(self.index.fit, ports, key), strict=True)
         bindings = join(parts)
         if bindings is None or rule.name in result.stopped_rules:
             return
         result.calls[rule.name] += 1
-        matched = dict(zip(query.owners, signatures, strict=True))
-        types = [
-            result.signatures[matched[root]].type if root in matched else bindings[root].type
-            for root in query.roots
-        ]
+        types = []
+        for root, site in zip(query.roots, query.root_sites, strict=True):
+            types.append((bindings[root] if site is None else result.signatures[signatures[site]]).type)
         try:
             found = outputs(query, bindings, types, self.context)
         except RuleFailed as error:
@@ -198,23 +195,23 @@ class _Search:
             if self.is_too_high(values, signatures):
                 continue
             result.answered.add(rule.name)
-            for root, value in zip(query.roots, values, strict=True):
-                self.encoder.add_equality(
-                    hits, key, root if root in matched else bindings[root], value
-                )
-                if root in matched and rule.replace:
-                    self.encoder.add_replacement(hits, key, root, matched[root])
-                if root in matched:
-                    self.credit(rule.name, matched[root], value)
+            for root, site, value in zip(query.roots, query.root_sites, values, strict=True):
+                self.encoder.add_equality(hits, key, bindings[root] if site is None else root, value)
+                if site is not None:
+                    if rule.replace:
+                        self.encoder.add_replacement(hits, key, root, signatures[site])
+                    self.credit(rule.name, signatures[site], value)
         for number in range(first_new, len(result.signatures)):
-            name = result.signatures[number].op.name
-            earlier = [
-                maker
-                for signature in (() if name in self.conversion_kinds else signatures)
-                if result.signatures[signature].op.name == name
-                for maker in result.makers.get(signature, ())
-            ]
-            result.makers[number] = tuple(dict.fromkeys([*earlier, rule.name]))
+            result.makers[number] = self.makers(number, rule.name, signatures)
+
+    def makers(self, number: int, rule: str, matched: Sequence[int]) -> tuple[str, ...]:
+        """A new op is the work of this rule, and of those that made the matched op of its name."""
+        signatures, makers = self.result.signatures, self.result.makers
+        name = signatures[number].op.name
+        if name in self.conversion_kinds:
+            return (rule,)
+        earlier = [m for s in matched if signatures[s].op.name == name for m in makers.get(s, ())]
+        return tuple(dict.fromkeys([*earlier, rule]))
 
     def is_too_high(self, values: Sequence[Value], matched: Sequence[int]) -> bool:
         """Whether an output's rank is well past the limit, and past all that it matched."""
@@ -226,6 +223,9 @@ class _Search:
     def highest_rank(self, values: Sequence[Value]) -> int:
         highest = 0
         for value in values:
+            while type(value) is Term and len(value.operands) == 1:
+                highest = max(highest, len(value.type.shape))
+                value = value.operands[0]
             if type(value) is Term:
                 # Each operand of a long `cat` is answered with the same term.
                 if value not in self.ranks:

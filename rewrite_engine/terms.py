@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -23,6 +24,10 @@ class DType(str):
 
 NOT_A_TENSOR = DType("")
 
+_new = tuple.__new__
+"""Makes a named tuple of all its fields, in half the time that calling its class takes."""
+_TYPE = operator.attrgetter("type")
+
 
 class Type(NamedTuple):
     """What is known of a value: a tensor, a tuple of `items`, or (by default) nothing."""
@@ -42,7 +47,7 @@ class Type(NamedTuple):
         return hint(product(self.shape)) * self.dtype.itemsize
 
     def with_shape(self, shape: Shape) -> Type:
-        return Type(shape, self.dtype, self.device, self.constant)
+        return _new(Type, (shape, *self[1:4], (), None, False))
 
     def agrees_with(self, other: Type) -> bool:
         """Whether one value could have both types."""
@@ -184,7 +189,7 @@ class Term(Value):
         return self._arguments
 
     def signature(self) -> Signature:
-        return Signature(self.op, tuple([operand.type for operand in self.operands]), self.type)
+        return _new(Signature, (self.op, (*map(_TYPE, self.operands),), self.type))
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -253,7 +258,8 @@ class Graph:
     outputs: tuple[int, ...]
 
     def signature(self, node: Node) -> Signature:
-        return Signature(node.op, tuple([self.nodes[i].type for i in node.inputs]), node.type)
+        operands = map(_TYPE, map(self.nodes.__getitem__, node.inputs))
+        return _new(Signature, (node.op, (*operands,), node.type))
 
     def users(self) -> list[list[int]]:
         users: list[list[int]] = [[] for _ in self.nodes]

@@ -33,13 +33,13 @@ class Matched(Term):
     __slots__ = ("owner",)
 
     def __init__(self, signature: Signature, owner: str) -> None:
-        op, types, result = signature
+        self.op, types, self.type = signature
         if len(types) == 1:
-            holes: tuple[Hole, ...] = (Hole(types[0], owner, 0, 1),)
+            self.operands = (Hole(types[0], owner, 0, 1),)
         else:
-            holes = tuple([Hole(type, owner, i, len(types)) for i, type in enumerate(types)])
-        Term.__init__(self, op, holes, result)
+            self.operands = tuple([Hole(t, owner, i, len(types)) for i, t in enumerate(types)])
         self.owner = owner
+        self._arguments = None
 
 
 Link = tuple[int, int | None]

@@ -68,6 +68,11 @@ class Query:
     def owners(self) -> list[str]:
         return [site.owner for site in self.sites]
 
+    @functools.cached_property
+    def root_sites(self) -> list[int | None]:
+        """For each root, the position of its site; `None` for one that is a bare variable."""
+        return [self.owners.index(root) if root in self.owners else None for root in self.roots]
+
     def is_within(self, ops: set[str]) -> bool:
         """Whether the query matches these ops and no others."""
         return all(site.pattern.op and ops.issuperset(site.pattern.op) for site in self.sites)
