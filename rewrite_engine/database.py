@@ -13,7 +13,7 @@ import re
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from typing import Any, BinaryIO, NamedTuple
 
 from egglog import bindings
@@ -64,11 +64,10 @@ class Database:
     def queue(self, command: str) -> None:
         self._pending += self._egglog.parse_program(command)
 
-    def insert(self, table: str, rows: Sequence[tuple[int, ...]]) -> None:
-        """egglog reads rows in bulk only from a file."""
-        line = b"\t".join([b"%d"] * len(rows[0])) + b"\n"
+    def insert(self, table: str, lines: bytes) -> None:
+        """Rows with tabs between their integers. egglog reads them in bulk only from a file."""
         self.scratch.seek(0)
-        self.scratch.write(line * len(rows) % (*itertools.chain.from_iterable(rows),))
+        self.scratch.write(lines)
         self.scratch.truncate()
         self._run(bindings.Input(_NOWHERE, table, self.scratch.name))
 

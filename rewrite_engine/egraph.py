@@ -11,6 +11,7 @@ and would take the sixth `join3` for `join36`.
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rewrite_engine.database import Database
@@ -22,19 +23,10 @@ _SCHEMA = """
 (sort E) (sort IntSet (Set i64))
 (constructor Node (i64 E) E) (constructor Pair (E E) E) (constructor At (E i64) E)
 (constructor Ref (i64) E)
-(relation node-row (i64 i64 i64)) (relation pair-row (i64 i64 i64))
-(relation conversion (i64 i64))
-
-(ruleset load)
-(rule ((node-row id s a)) ((union (Ref id) (Node s (Ref a)))) :ruleset load)
-(rule ((pair-row id l r)) ((union (Ref id) (Pair (Ref l) (Ref r)))) :ruleset load)
-
 (ruleset basics)
 (rule ((= p (Pair l r))) ((union (At p 2) l) (union (At p 3) r)) :ruleset basics)
 (rule ((= p (At top k)) (= p (Pair l r)))
       ((union (At top (* 2 k)) l) (union (At top (+ 1 (* 2 k))) r)) :ruleset basics)
-; A conversion of an e-class into itself tells no rule anything.
-(rule ((= a (Node s a)) (conversion s kind)) ((subsume (Node s a))) :ruleset basics)
 """
 _CROWDING_TABLES = """
 (function converts (i64 i64 E E) Unit :no-merge)
@@ -42,7 +34,7 @@ _CROWDING_TABLES = """
 (function conversions (i64 E) IntSet :merge (set-union old new))
 """
 _CROWDING_RULES = {
-    "(= c (Node s a)) (conversion s kind)": (
+    "(= c (Node s a)) {conversion}": (
         "(set (converts s kind a c) ()) (set (conversions kind a) (set-of s))"
     ),
     "(crowded c) (converts s kind a c)": "(set (crowded a) ())",
@@ -52,13 +44,28 @@ _CROWDING_RULES = {
 NO_OPERANDS = -1
 """The `Ref` that stands for the operands of an op that has none."""
 
-_KEY_STEP = 4
-"""Keys are padded to a multiple of this, since each width has its own tables and rules."""
+_WIDTH_STEP = 4
+"""Keys and rows are padded to a multiple of this, since each width has a table to pay for."""
 
 
 def inserting(row: str) -> str:
     """The action that adds a row to a table made by `declare_table`."""
     return f"(set {row} ())"
+
+
+@dataclass(frozen=True, slots=True)
+class Relation:
+    """Integers that Python gives to rules. It is a part of a table that all of like width share."""
+
+    table: str
+    number: int
+    padding: int
+    rows: list[int] = field(default_factory=list, compare=False)
+    """Those that wait for the next run, one after another."""
+
+    def __call__(self, *variables: str) -> str:
+        unused = [f"unused{index}_" for index in range(self.padding)]
+        return f"({self.table} {self.number} {' '.join([*variables, *unused])})"
 
 
 class Step(NamedTuple):
@@ -97,8 +104,7 @@ class EGraph:
         self._database = database
         self.number = database.number
         self.declare = database.declare
-        self.rows: dict[str, list[tuple[int, ...]]] = defaultdict(list)
-        """By table: the rows that wait for the next run."""
+        self._relations: list[tuple[Relation, int, bytes]] = []
         self._layouts = layouts
         self._conversions: Counter[Hashable] = Counter()
         self._crowding = ""
@@ -108,11 +114,19 @@ class EGraph:
         self._joining: dict[str | int, list[str]] = defaultdict(list)
         """By phase: the rules that are not in its ruleset yet."""
         self._ruleset_numbers = itertools.count()
+        self._conversion = self.relation("conversion", 2)
+        # A conversion of an e-class into itself tells no rule anything.
+        idle = f"(= a (Node s a)) {self._conversion('s', 'kind')}"
+        self.add_rule(UPKEEP, idle, "(subsume (Node s a))")
 
-    def table(self, prefix: str, width: int) -> str:
-        """The name of a table of integers, which `add_row` can fill."""
-        self.declare(f"(relation {prefix}{width}_ ({' '.join(['i64'] * width)}))")
-        return f"{prefix}{width}_"
+    def relation(self, name: Hashable, width: int) -> Relation:
+        padding = -(1 + width) % _WIDTH_STEP
+        table = f"rows{1 + width + padding}_"
+        self.declare(f"(relation {table} ({'i64 ' * (1 + width + padding)}))")
+        relation = Relation(table, self.number(name), padding)
+        line = b"%d" % relation.number + b"\t%d" * width + b"\t0" * padding + b"\n"
+        self._relations.append((relation, width, line))
+        return relation
 
     def declare_table(self, name: str, sorts: list[str]) -> None:
         """A table that only rules fill. egglog compiles these twice as fast as a `relation`."""
@@ -128,7 +142,7 @@ class EGraph:
 
     def asking(self, key: list[str]) -> str:
         """The action that puts a key to Python, unless it has been put before."""
-        key = key + ["0"] * (-len(key) % _KEY_STEP)
+        key = key + ["0"] * (-len(key) % _WIDTH_STEP)
         if (width := len(key)) not in self._asking:
             row = " ".join(f"i{i}_" for i in range(width))
             asked, question = f"(asked{width}_ {row})", f"(question{width}_ {row})"
@@ -138,27 +152,25 @@ class EGraph:
             self.add_rule(APPLY, question, f"(delete {question})")
         return inserting(f"(asked{width}_ {' '.join(key)})")
 
-    def add_row(self, table: str, row: tuple[int, ...]) -> None:
-        self.rows[table].append(row)
-
     def add_conversion(self, signature: int, kind: int, source: Hashable) -> None:
         """A value with too many conversions of one kind is hidden from rules, in all its layouts.
 
         Counting them is dear, and waits until so many have one `source`: their operand's shape.
         """
-        self.rows["conversion"].append((signature, kind))
+        self._conversion.rows.extend((signature, kind))
         self._conversions[kind, source] += 1
         if self._conversions[kind, source] > self._layouts and not self._crowding:
             self.declare(_CROWDING_TABLES)
             too_many = f"(= all (conversions kind a)) (> (set-length all) {self._layouts})"
             self._crowding = self.add_rule(UPKEEP, too_many, inserting("(crowded a)"))
             for body, actions in _CROWDING_RULES.items():
-                self.add_rule(UPKEEP, body, actions)
+                conversion = self._conversion("s", "kind")
+                self.add_rule(UPKEEP, body.format(conversion=conversion), actions)
 
-    def run_once(self, ruleset: str) -> None:
-        """Runs a ruleset, or one rule, over all that the e-graph holds now."""
+    def run_once(self, *rules: str) -> None:
+        """Runs these rules over all that the e-graph holds now."""
         self._send_rows()
-        self._database.run(f"(run {ruleset})")
+        self._database.run(f"(seq {' '.join(f'(run {rule})' for rule in rules)})")
 
     def step(self) -> Step:
         """Applies the matches that have their answers, then looks for new ones."""
@@ -173,10 +185,13 @@ class EGraph:
         return Step(changed, size, matches, questions, bool(matches.get(self._crowding)))
 
     def _send_rows(self) -> None:
-        for table, rows in self.rows.items():
-            if rows:
-                self._database.insert(table, rows)
+        texts = defaultdict(list)
+        for relation, width, line in self._relations:
+            if rows := relation.rows:
+                texts[relation.table].append(line * (len(rows) // width) % tuple(rows))
                 rows.clear()
+        for table, parts in texts.items():
+            self._database.insert(table, b"".join(parts))
 
     def _schedule(self) -> str:
         rulesets = self._rulesets

@@ -8,7 +8,7 @@ row that the rule joins with the matches.
 import re
 from collections.abc import Callable, Sequence
 
-from rewrite_engine.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph
+from rewrite_engine.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, Relation
 from rewrite_engine.joins import numbered, operands_variable, value_variable
 from rewrite_engine.language.matching import Hole, Matched
 from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
@@ -23,17 +23,27 @@ Outline = tuple[str, tuple[int, ...]]
 """An egglog expression with `{}` for each of its integers, and those."""
 
 
-def load_graph(egraph: EGraph, graph: Graph, signatures: Sequence[int]) -> None:
-    """Node i becomes `(Ref i)`. An opaque node, which no rule can see into, becomes a leaf."""
+def load_graph(egraph: EGraph, graph: Graph, signatures: Sequence[int]) -> Relation:
+    """Node i becomes `(Ref i)`. An opaque node, which no rule can see into, becomes a leaf.
+
+    Gives the relation of each node, its signature and the `Ref` of its operands.
+    """
+    nodes, pairs = egraph.relation("nodes", 3), egraph.relation("pairs", 3)
     next_id = len(graph.nodes)
     for index, node in enumerate(graph.nodes):
         arity = 0 if node.op.variant == OPAQUE else len(node.inputs)
-        heap = [*range(next_id - 1, next_id + arity - 1), *node.inputs[:arity]]
-        for k in range(1, arity):
-            egraph.add_row("pair-row", (heap[k], heap[2 * k], heap[2 * k + 1]))
-        next_id += max(arity - 1, 0)
-        egraph.add_row("node-row", (index, signatures[index], heap[1] if arity else NO_OPERANDS))
-    egraph.run_once("load")
+        top = node.inputs[0] if arity else NO_OPERANDS
+        if arity > 1:
+            heap = [*range(next_id - 1, next_id + arity - 1), *node.inputs]
+            for k in range(1, arity):
+                pairs.rows.extend((heap[k], heap[2 * k], heap[2 * k + 1]))
+            top, next_id = next_id, next_id + arity - 1
+        nodes.rows.extend((index, signatures[index], top))
+    egraph.run_once(
+        egraph.add_rule(None, nodes("id", "s", "a"), "(union (Ref id) (Node s (Ref a)))"),
+        egraph.add_rule(None, pairs("id", "l", "r"), "(union (Ref id) (Pair (Ref l) (Ref r)))"),
+    )
+    return nodes
 
 
 class Encoder:
@@ -42,7 +52,7 @@ class Encoder:
     def __init__(self, egraph: EGraph, intern: Callable[[Signature], int]) -> None:
         self.egraph = egraph
         self.intern = intern
-        self._rules: dict[tuple[str, str], tuple[list[tuple[int, ...]], int]] = {}
+        self._rules: dict[tuple[str, str], list[int]] = {}
         self._parts: dict[Value, Outline] = {}
         self._part_count = 0
 
@@ -61,15 +71,15 @@ class Encoder:
         self, atom: str, key: Sequence[int], action: str, integers: Sequence[int], phase: str
     ) -> None:
         """Runs `action` with these integers wherever `atom` holds with this key."""
-        if (atom, action) not in self._rules:
-            number = self.egraph.number((atom, action, "answer"))
-            table = self.egraph.table("answer", 1 + len(key) + len(integers))
+        rows = self._rules.get((atom, action))
+        if rows is None:
+            answers = self.egraph.relation((atom, action, phase), len(key) + len(integers))
             blanks = numbered("i", len(integers))
-            row = " ".join([table, str(number), *numbered("k", len(key)), *blanks])
-            self.egraph.add_rule(phase, f"{atom} ({row})", action.format(*blanks))
-            self._rules[atom, action] = self.egraph.rows[table], number
-        rows, number = self._rules[atom, action]
-        rows.append((number, *key, *integers))
+            body = f"{atom} {answers(*numbered('k', len(key)), *blanks)}"
+            self.egraph.add_rule(phase, body, action.format(*blanks))
+            rows = self._rules[atom, action] = answers.rows
+        rows += key
+        rows += integers
 
     def _outline(self, value: Value) -> Outline:
         if type(value) is Hole:

@@ -79,7 +79,8 @@ class Index:
                 identities += (result, number, None)
                 fit = len(self._fits)
                 self._fits.append((bindings, number, signature))
-                row = [slot.number, number]
+                row = slot.relation.rows
+                row.append(number)
                 for select, known in keys:
                     row.append(known.setdefault(select(identities), fit))
                 for index in parameters:
@@ -89,7 +90,6 @@ class Index:
                     slot.shapes[position].add(_shape(hole.type))
                     if not is_direct:
                         row.append(hole.arity + hole.index)
-                slot.rows.append(tuple(row))
 
     def fit(self, port: Port, key: int) -> tuple[Bindings, int]:
         """What a site contributes to a match, and the first signature that gave that."""

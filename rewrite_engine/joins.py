@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rewrite_engine.egraph import ASK, EGraph, Step, inserting
+from rewrite_engine.egraph import ASK, EGraph, Relation, Step, inserting
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.terms import Graph
@@ -18,12 +18,10 @@ from rewrite_engine.terms import Graph
 
 @dataclass(eq=False, slots=True)
 class Slot:
-    """The fits of a template that are wired alike, as rows of a table."""
+    """The fits of a template that are wired alike, as rows for egglog."""
 
-    number: int
-    table: str
-    rows: list[tuple[int, ...]]
-    """Its number, a signature, keys, the linked parameters and the linked operands' places."""
+    relation: Relation
+    """A signature, its keys, the linked parameters and the linked operands' places."""
     keys: int
     is_direct: bool
     """Whether there is no operand to look for: none is linked, or there is only one."""
@@ -55,11 +53,13 @@ class Port:
 class _Atom(NamedTuple):
     """A table with a variable for each column. The name of an integer begins with `k` or `i`."""
 
-    table: str
+    table: str | Relation
     variables: tuple[str, ...]
     stage: int = 0
 
     def __str__(self) -> str:
+        if isinstance(self.table, Relation):
+            return self.table(*self.variables)
         if self.table in ("Node", "At"):
             return f"(= {self.variables[0]} ({self.table} {' '.join(self.variables[1:])}))"
         return f"({self.table} {' '.join(self.variables)})"
@@ -107,7 +107,8 @@ def _sorts(variables: Iterable[str]) -> list[str]:
 
 
 class Joins:
-    def __init__(self, egraph: EGraph, graph: Graph) -> None:
+    def __init__(self, egraph: EGraph, graph: Graph, nodes: Relation) -> None:
+        self.nodes = nodes
         self.egraph = egraph
         self.graph = graph
         self.searches: dict[int, Search] = {}
@@ -123,10 +124,8 @@ class Joins:
     def new_slot(
         self, name: Hashable, keys: int, parameters: int, links: int, is_direct: bool
     ) -> Slot:
-        table = self.egraph.table("fit", 2 + keys + parameters + links * (not is_direct))
-        shapes: list[set[Hashable]] = [set() for _ in range(1 + links)]
-        rows = self.egraph.rows[table]
-        return Slot(self.egraph.number(name), table, rows, keys, is_direct, shapes)
+        relation = self.egraph.relation(name, 1 + keys + parameters + links * (not is_direct))
+        return Slot(relation, keys, is_direct, [set() for _ in range(1 + links)])
 
     def add_query(self, query: Query, ports: Sequence[Port]) -> None:
         bearers = defaultdict(list)
@@ -162,7 +161,7 @@ class Joins:
         site, slot = query.sites[0], ports[0].slot
         if len(ports) == 1 and slot.is_direct and not (site.is_repeated or site.needs_single_user):
             *integers, value, operands = variables[0]
-            fit = _Atom(f"{slot.table} {slot.number}", ("is", *integers))
+            fit = _Atom(slot.relation, ("is", *integers))
             self._finish(query, ports, [fit, _Atom("Node", (value, "is", operands))], columns)
             return
         plan = [(ports[i], variables[i]) for i in _connected_order(variables)]
@@ -203,7 +202,7 @@ class Joins:
         if site.needs_single_user:
             needs.append(_Atom(self._single_user_values(), ("v",)))
         integers = numbered("k", slot.keys + len(port.parameters))
-        joined = _Atom(f"{slot.table} {slot.number}", ("is", *integers, *places))
+        joined = _Atom(slot.relation, ("is", *integers, *places))
         for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
             later = {name for need in needs[index:] for name in need.variables}
             joined = self._join(joined, atom, later | {*integers, "v", "a", *links})
@@ -226,7 +225,7 @@ class Joins:
     ) -> None:
         if query.rule.name in self._withdrawn:
             return
-        number = self.egraph.number((query.rule.name, *atoms, *columns.items()))
+        number = self.egraph.number((query.rule.name, *map(str, atoms), *columns.items()))
         # Two variants of a rule may differ in their conditions alone.
         while number in self.searches:
             number = self.egraph.number((number,))
@@ -251,17 +250,17 @@ class Joins:
 
     def _given_nodes(self) -> str:
         if "given" not in self._facts:
-            self._add_fact("given", ["i64", "E"], "(node-row id s a)", "s (Ref a)")
+            self._add_fact("given", ["i64", "E"], self.nodes("id", "s", "a"), "s (Ref a)")
         return "given"
 
     def _single_user_values(self) -> str:
         if "single" not in self._facts:
-            table = self.egraph.table("lone", 1)
+            lone = self.egraph.relation("lone", 1)
             outputs = set(self.graph.outputs)
             for index, users in enumerate(self.graph.users()):
                 if len(users) + (index in outputs) == 1:
-                    self.egraph.add_row(table, (index,))
-            self._add_fact("single", ["E"], f"({table} id)", "(Ref id)")
+                    lone.rows.append(index)
+            self._add_fact("single", ["E"], lone("id"), "(Ref id)")
         return "single"
 
     def _add_fact(self, table: str, sorts: list[str], source: str, row: str) -> None:

@@ -91,8 +91,6 @@ class _Search:
         self.limits = limits
         self.describe = describe
         self.result = Saturated(graph)
-        self.joins = Joins(egraph, graph)
-        self.index = Index(self.joins, queries, context, self.place)
         self.encoder = Encoder(egraph, self.intern)
         self.signature_ids: dict[Signature, int] = {}
         self.indexed = 0
@@ -103,7 +101,8 @@ class _Search:
         }
         self.given_signatures = [self.intern(graph.signature(node)) for node in graph.nodes]
         self.given_count = len(self.result.signatures)
-        load_graph(egraph, graph, self.given_signatures)
+        self.joins = Joins(egraph, graph, load_graph(egraph, graph, self.given_signatures))
+        self.index = Index(self.joins, queries, context, self.place)
 
     def intern(self, signature: Signature) -> int:
         number = self.signature_ids.setdefault(signature, len(self.signature_ids))
