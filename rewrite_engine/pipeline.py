@@ -44,10 +44,11 @@ class Pipeline:
         """The cheapest equal graph, which is `graph` itself if there is none better."""
         context = Context(self.rules, dialect)
         cost = CostModel(queries(self.rules.costs), context, self.cost)
-        result = graph
+        result, first = graph, len(self.egraphs)
         for rules in self._passes():
             result = self._search(result, rules, context, cost, describe)
-        before = [cost(graph.signature(node)) for node in graph.nodes]
+        egraph = self.egraphs[first]
+        before = [egraph.costs[egraph.nodes[index].signature] for index in egraph.given]
         after = before if result is graph else [cost(result.signature(n)) for n in result.nodes]
         self.report.before.cost += math.fsum(before)
         self.report.after.cost += math.fsum(after)

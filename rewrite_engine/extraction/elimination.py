@@ -2,107 +2,141 @@
 
 A network is long and thin, and so is its program. Elimination takes time in proportion to its
 length, where the simplex method takes the square, and it does not mind a fractional relaxation.
+A network also repeats itself, so a step is worked out once for all the places where it recurs.
 """
 
 import heapq
 import itertools
 import math
 import time
-from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 _LARGEST_TABLE = 18.0
 """In bits. A program that is too wide for this is left to the solver."""
+_LARGEST_REMEMBERED = 1024
+"""In entries."""
 
 
-class _Table(NamedTuple):
-    """A cost for each joint state of some choices, which are in ascending order."""
+@dataclass(eq=False, slots=True)
+class _Table:
+    """A cost for each joint state of some choices."""
 
-    choices: tuple[int, ...]
     costs: Any
+
+
+_Factor = tuple[_Table, list[int]]
+"""A table, and the choices of its axes in ascending order."""
+
+
+class _Tables:
+    """Equal tables are one object, and so equal steps can be known by their tables."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Table] = {}
+        self._steps: dict[Hashable, tuple[Any, _Table]] = {}
+
+    def of(self, key: Hashable, make: Any) -> _Table:
+        if key not in self._known:
+            self._known[key] = _Table(make(key))
+        return self._known[key]
+
+    def without(self, choice: int, factors: list[_Factor], joint: list[int]) -> tuple[Any, _Table]:
+        """The choice's best state, and the cost of that, for each state of the others."""
+        axis = joint.index(choice)
+        key = axis, *[(table, *map(joint.index, choices)) for table, choices in factors]
+        if key in self._steps:
+            return self._steps[key]
+        total: Any = 0.0
+        for table, *axes in key[1:]:
+            shape = [1] * len(joint)
+            for place, size in zip(axes, table.costs.shape, strict=True):
+                shape[place] = size
+            total = total + table.costs.reshape(shape)
+        best, costs = total.argmin(axis).astype(np.uint32), total.min(axis)
+        if total.size > _LARGEST_REMEMBERED:
+            return best, _Table(costs)
+        if (least := costs.min()) < math.inf:
+            costs = costs - least
+        step = self._steps[key] = best, self.of((costs.tobytes(), costs.shape), lambda _: costs)
+        return step
 
 
 def eliminate(matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float) -> Any:
     """The optimal values, or `None`. A row with an upper bound says "exactly one of these"."""
-    starts, columns, signs = matrix.indptr.tolist(), matrix.indices.tolist(), matrix.data.tolist()
-    rows = [slice(start, end) for start, end in itertools.pairwise(starts)]
-    is_exact = np.isfinite(upper).tolist()
+    columns, signs = matrix.indices.tolist(), matrix.data.tolist()
+    rows = [slice(start, end) for start, end in itertools.pairwise(matrix.indptr.tolist())]
+    is_exact = np.isfinite(upper)
     # A choice's states are the columns of an exact row, or else one column and its absence.
-    states = [columns[row] for row, exact in zip(rows, is_exact, strict=True) if exact]
-    grouped = {column for own in states for column in own}
+    states = [columns[row] for row in itertools.compress(rows, is_exact.tolist())]
+    grouped = set(itertools.chain.from_iterable(states))
     states += [[-1, column] for column in range(len(costs)) if column not in grouped]
-    place = {column: (c, s) for c, own in enumerate(states) for s, column in enumerate(own)}
-    constraints = [
-        (row, floor)
-        for row, floor, exact in zip(rows, lower.tolist(), is_exact, strict=True)
-        if not exact
-    ]
-    scopes = [{place[column][0] for column in columns[row]} for row, _ in constraints]
-    sizes = [len(own) for own in states]
+    sizes = list(map(len, states))
+    places = np.empty((2, len(costs) + 1), dtype=int)
+    places[:, np.concatenate(states)] = (
+        np.repeat(np.arange(len(sizes)), sizes),
+        [state for size in sizes for state in range(size)],
+    )
+    choice_of, state_of = places[:, matrix.indices].tolist()
+    rows = list(itertools.compress(rows, (~is_exact).tolist()))
+    scopes = [sorted(set(choice_of[row])) for row in rows]
     order = _order(sizes, scopes)
     if order is None:
         return None
 
-    turn = {choice: index for index, choice in enumerate(order)}
-    padded = np.append(costs, 0.0)
-    buckets = [[_Table((choice,), padded[own])] for choice, own in enumerate(states)]
-    known: dict[object, Any] = {}
-    for (row, floor), scope in zip(constraints, scopes, strict=True):
-        choices = tuple(sorted(scope))
-        terms = [(choices.index(place[c][0]), place[c][1]) for c in columns[row]]
-        key = (tuple([sizes[c] for c in choices]), tuple(terms), tuple(signs[row]), floor)
-        if key not in known:
-            known[key] = _constraint(*key)
-        if choices:
-            buckets[min(choices, key=turn.__getitem__)].append(_Table(choices, known[key]))
+    turn = dict(zip(order, itertools.count())).__getitem__
+    tables, price = _Tables(), [*costs.tolist(), 0.0].__getitem__
+    buckets = [[(tables.of((*map(price, own),), np.array), [c])] for c, own in enumerate(states)]
+    for row, floor, scope in zip(rows, lower[~is_exact].tolist(), scopes, strict=True):
+        if scope:
+            terms = zip(map(scope.index, choice_of[row]), state_of[row], signs[row], strict=True)
+            key = (*map(sizes.__getitem__, scope),), (*terms,), floor
+            buckets[min(scope, key=turn)].append((tables.of(key, _constraint), scope))
 
-    best = []
+    steps = []
     for choice in order:
         if time.monotonic() > deadline:
             return None
-        joint = sorted({c for table in buckets[choice] for c in table.choices})
-        total: Any = sum(
-            table.costs.reshape([sizes[c] if c in table.choices else 1 for c in joint])
-            for table in buckets[choice]
-        )
-        buckets[choice].clear()
-        axis, rest = joint.index(choice), tuple([c for c in joint if c != choice])
-        best.append((choice, rest, total.argmin(axis).astype(np.uint32)))
+        factors, buckets[choice] = buckets[choice], []
+        rest = sorted(set().union(*[choices for _, choices in factors]))
+        best, table = tables.without(choice, factors, rest)
+        rest.remove(choice)
+        steps.append((choice, rest, best))
         if rest:
-            buckets[min(rest, key=turn.__getitem__)].append(_Table(rest, total.min(axis)))
-        elif not math.isfinite(total.min()):
+            buckets[min(rest, key=turn)].append((table, rest))
+        elif not math.isfinite(table.costs):
             return None
 
-    state: dict[int, int] = {}
-    for choice, rest, table in reversed(best):
-        state[choice] = int(table[tuple([state[c] for c in rest])])
-    values = np.zeros(len(padded))
-    values[[states[choice][index] for choice, index in state.items()]] = 1
+    state = [0] * len(states)
+    for choice, rest, best in reversed(steps):
+        state[choice] = best.item(*map(state.__getitem__, rest))
+    values = np.zeros(len(costs) + 1)
+    values[list(map(list.__getitem__, states, state))] = 1
     return values[:-1]
 
 
-def _constraint(
-    shape: tuple[int, ...], terms: tuple[tuple[int, int], ...], signs: Any, floor: float
-) -> Any:
+def _constraint(key: tuple[tuple[int, ...], tuple[tuple[int, int, float], ...], float]) -> Any:
+    shape, terms, floor = key
     total = np.zeros(shape)
-    for (axis, state), sign in zip(terms, signs, strict=True):
+    for axis, state, sign in terms:
         np.moveaxis(total, axis, 0)[state] += sign
     return np.where(total >= floor, 0.0, math.inf)
 
 
-def _order(sizes: list[int], scopes: list[set[int]]) -> list[int] | None:
+def _order(sizes: list[int], scopes: list[list[int]]) -> list[int] | None:
     """Always the choice whose table is smallest; `None` if that ever is too large."""
-    bits = [math.log2(size) for size in sizes]
-    neighbours: dict[int, set[int]] = defaultdict(set)
+    bits = list(map(math.log2, sizes)).__getitem__
+    neighbours = [{choice} for choice in range(len(sizes))]
     for scope in scopes:
-        if sum(bits[choice] for choice in scope) > _LARGEST_TABLE:
+        if sum(map(bits, scope)) > _LARGEST_TABLE:
             return None
         for choice in scope:
-            neighbours[choice] |= scope
-    width = [sum(bits[c] for c in neighbours[choice] | {choice}) for choice in range(len(sizes))]
-    queue = sorted((w, choice) for choice, w in enumerate(width))
+            neighbours[choice].update(scope)
+    width = [sum(map(bits, own)) for own in neighbours]
+    queue = sorted(zip(width, itertools.count()))
     order = []
     while queue:
         table, choice = heapq.heappop(queue)
@@ -112,10 +146,11 @@ def _order(sizes: list[int], scopes: list[set[int]]) -> list[int] | None:
             return None
         order.append(choice)
         width[choice] = -1.0
-        others = neighbours.pop(choice) - {choice}
+        others = neighbours[choice]
+        others.discard(choice)
         for other in others:
             own = neighbours[other]
-            width[other] += sum(bits[c] for c in others - own) - bits[choice]
+            width[other] += sum(map(bits, others - own)) - bits(choice)
             own |= others
             own.discard(choice)
             heapq.heappush(queue, (width[other], other))

@@ -8,6 +8,7 @@ solutions show them.
 """
 
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Collection, Container, Hashable, Iterable, Iterator
@@ -41,18 +42,20 @@ class Formulation:
         """Variables of the options that compute an e-class."""
         self.by_layout: dict[int, list[int]] = defaultdict(list)
         """The options with variables that compute a layout."""
-        self.asked: dict[int, dict[int, None]] = defaultdict(dict)
-        """By value: the layouts that something reads."""
+        self.asked: dict[int, dict[int, int | None]] = defaultdict(dict)
+        """By value: the layouts that something reads, each with its e-class if there is but one."""
+        self._settled: set[int] = set()
+        """The e-classes that every solution computes, and in one way."""
         self._given = set(structure.problem.given)
         self._surcharges: dict[Hashable, int] = {}
         self._sources: dict[int, list[int]] = {}
 
-        readers = (self.options[i].children for ids in structure.producers.values() for i in ids)
-        for children in (structure.problem.roots, *readers):
-            for eclass in children:
-                self.asked[structure.value[eclass]][structure.layout[eclass]] = None
+        readers = [self.options[i].children for ids in structure.producers.values() for i in ids]
+        for eclass in dict.fromkeys(itertools.chain(structure.problem.roots, *readers)):
+            asked, layout = self.asked[structure.value[eclass]], structure.layout[eclass]
+            asked[layout] = None if layout in asked else eclass
         rivals = [group for value in structure.producers for group in self._add_value(value)]
-        for target, arcs in structure.arcs.items():
+        for target, arcs in structure.arcs.items() if explicit else ():
             for index in arcs.values():
                 if structure.value[self.options[index].eclass] in explicit:
                     rivals.append([self._add_variable(index, target)])
@@ -78,16 +81,16 @@ class Formulation:
         """Adds the value's producers. Returns them in sets of which one at most is chosen."""
         structure, options = self.structure, self.options
         producers = structure.producers[value]
-        layouts = [structure.layout[options[index].eclass] for index in producers]
         region = structure.region[value]
         is_required = region in structure.required and region not in structure.cyclic
         if is_required and len(producers) == 1:
             option = options[producers[0]]
             self.program.offset += option.cost + option.bias
             self.variables[producers[0]] = ONE
-            self.by_class[option.eclass].append(ONE)
-            self.by_layout[layouts[0]].append(producers[0])
-            return [producers]
+            self._settled.add(option.eclass)
+            self.by_layout[structure.layout[option.eclass]].append(producers[0])
+            return [producers] if option.children else []
+        layouts = [structure.layout[options[index].eclass] for index in producers]
         cheapest = min(options[index].cost for index in producers)
         is_computed_once = region not in structure.cyclic and (
             len(producers) == 1 or self._dearest_conversion(value, set(layouts)) <= cheapest
@@ -124,42 +127,59 @@ class Formulation:
     def _add_demands(self, readers: dict[int, Iterable[int]]) -> None:
         """Whichever one of these variables is chosen, the e-classes that it reads are there."""
         structure, covers = self.structure, self.program.covers
-        of_class: dict[int, dict[int, None]] = defaultdict(dict)
-        of_layout: dict[tuple[int, int], dict[int, None]] = defaultdict(dict)
-        of_value: dict[int, dict[int, None]] = defaultdict(dict)
+        of_class: dict[int, dict[int, None]] = {}
         for variable, children in readers.items():
             for eclass in children:
-                value = structure.value[eclass]
-                of_class[eclass][variable] = None
-                of_layout[value, structure.layout[eclass]][variable] = None
-                of_value[value][variable] = None
+                if eclass not in self._settled:
+                    of_class.setdefault(eclass, {})[variable] = None
+        of_layout: dict[tuple[int, int], dict[int, None]] = {}
         for eclass, demand in of_class.items():
-            supply = self.by_class.get(eclass, [])
-            if ONE not in supply and (into := structure.conversions_into.get(eclass)):
-                if eclass not in self._surcharges:
-                    bias = min(self.options[index].bias for index in into)
-                    self._surcharges[eclass] = self.program.variable(bias)
-                covers([self._surcharges[eclass], *supply], [*demand])
+            of_layout.setdefault((structure.value[eclass], structure.layout[eclass]), {}).update(demand)
+            if not self._is_whole_layout(eclass) and (bias := self._bias_into(eclass)):
+                supply = self.by_class.get(eclass, ())
+                covers([self._surcharge(eclass, bias), *supply], [*demand])
+        of_value: dict[int, dict[int, None]] = {}
         for (value, layout), demand in of_layout.items():
             self._add_layout_demand(value, layout, [*demand])
-        for value, demand in of_value.items():
             region = structure.region[value]
             if region in structure.cyclic or region not in structure.required:
-                covers(self._of(structure.producers[value]), [*demand])
+                of_value.setdefault(value, {}).update(demand)
+        for value, demand in of_value.items():
+            covers(self._of(structure.producers[value]), [*demand])
+            region = structure.region[value]
             if region in structure.cyclic and region not in structure.required:
                 covers(self._of(structure.entries[region]), [*demand])
+
+    def _is_whole_layout(self, eclass: int) -> bool:
+        """Whether one surcharge serves the e-class and its layout, as they are needed alike."""
+        value, layout = self.structure.value[eclass], self.structure.layout[eclass]
+        return (
+            value not in self.explicit
+            and self.asked[value][layout] == eclass
+            and len(self.by_class.get(eclass, ())) == len(self.by_layout.get(layout, ()))
+        )
+
+    def _bias_into(self, eclass: int) -> float:
+        into = self.structure.conversions_into.get(eclass)
+        return min([self.options[index].bias for index in into]) if into else 0.0
+
+    def _surcharge(self, key: Hashable, price: float) -> int:
+        if key not in self._surcharges:
+            self._surcharges[key] = self.program.variable(price)
+        return self._surcharges[key]
 
     def _add_layout_demand(self, value: int, layout: int, demand: list[int]) -> None:
         supply = self._of(self.by_layout.get(layout, ()))
         producers = self.structure.producers[value]
-        arcs = self.structure.arcs.get(layout)
         if value in self.explicit:
             self.program.covers(supply, demand)
         elif len(supply) < len(producers):
-            if arcs and (price := min(self.options[index].cost for index in arcs.values())):
-                if ("layout", layout) not in self._surcharges:
-                    self._surcharges["layout", layout] = self.program.variable(price)
-                self.program.covers([self._surcharges["layout", layout], *supply], demand)
+            arcs = self.structure.arcs.get(layout)
+            price = min([self.options[index].cost for index in arcs.values()]) if arcs else 0.0
+            if (eclass := self.asked[value][layout]) is not None and self._is_whole_layout(eclass):
+                price += self._bias_into(eclass)
+            if price:
+                self.program.covers([self._surcharge(("layout", layout), price), *supply], demand)
             if len(sources := self._producers_that_reach(layout)) < len(producers):
                 self.program.covers(sources, demand)
 

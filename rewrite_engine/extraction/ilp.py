@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import highspy
 import numpy as np
-from scipy.sparse import bmat, csr_array
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 from rewrite_engine.errors import RewriteError
@@ -19,7 +19,6 @@ ONE = -1
 
 _BATCH = 4000
 """Variables to a solver call: each call has a price, and so has each variable beyond linear."""
-_STEPS_WHEN_LONG = 500
 _TOLERANCE = 1e-6
 
 
@@ -36,6 +35,12 @@ class _Batch(NamedTuple):
     costs: Any
     lower: Any
     upper: Any
+
+    def part(self, rows: Any, columns: Any) -> "_Batch":
+        if len(columns) == len(self.costs) and len(rows) == len(self.lower):
+            return self
+        matrix = self.matrix[rows][:, columns]
+        return _Batch(matrix, self.costs[columns], self.lower[rows], self.upper[rows])
 
 
 class _Answer(NamedTuple):
@@ -85,15 +90,13 @@ class Program:
         shape = (len(self._lower), len(self.costs))
         matrix = csr_array((self._signs, self._columns, self._starts), shape)
         matrix.sum_duplicates()
-        costs = np.array(self.costs) * scale
-        lower, upper = np.array(self._lower), np.array(self._upper)
+        whole = _Batch(matrix, np.array(self.costs) * scale, *np.array([self._lower, self._upper]))
         familiar, batches = np.array(self._familiar), _batches(matrix)
         for number, (rows, columns) in enumerate(batches):
             # No batch takes more than half of what is left while others wait.
             now = time.monotonic()
             seconds = (deadline - now) / (1 if number == len(batches) - 1 else 2)
-            part = matrix if len(batches) == 1 else matrix[rows][:, columns]
-            batch = _Batch(part, costs[columns], lower[rows], upper[rows])
+            batch = whole.part(rows, columns)
             values, floor, is_proved = _solve(batch, familiar[columns], now + seconds)
             if values is None:
                 unsolved.update(columns.tolist())
@@ -109,7 +112,7 @@ def _batches(matrix: Any) -> list[tuple[Any, Any]]:
     height, width = matrix.shape
     if width <= _BATCH:
         return [(np.arange(height), np.arange(width))]
-    labels = connected_components(bmat([[None, matrix], [matrix.T, None]]), directed=False)[1]
+    labels = _components(matrix)
     sizes = np.bincount(labels[height:], minlength=labels.max() + 1)
     batch = (np.cumsum(sizes) // _BATCH)[labels]
     return [
@@ -118,18 +121,49 @@ def _batches(matrix: Any) -> list[tuple[Any, Any]]:
     ]
 
 
+def _components(matrix: Any) -> Any:
+    """A label for each row and then for each column, the same for those that hang together."""
+    height, width = matrix.shape
+    starts = np.pad(matrix.indptr, (0, width), mode="edge")
+    graph = csr_array((matrix.data, matrix.indices + height, starts), (height + width,) * 2)
+    return connected_components(graph, directed=False)[1]
+
+
 def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
     """Tries the methods in the order that is quickest for a program of this size."""
+    # A step of the simplex method can cost a long program its whole length.
+    is_long = len(batch.costs) > 2 * _BATCH
+    if is_long and (answer := _eliminated(batch, deadline)):
+        return answer
+    relaxed = _highs(batch, np.ones(len(batch.costs)), deadline, is_integer=False)
+    if not relaxed.is_optimal:
+        return _searched(batch, familiar, relaxed, deadline)
+    values = relaxed.values
+    is_fractional = np.abs(values - values.round()) > _TOLERANCE
+    if not is_fractional.any():
+        return relaxed
+    # Mostly a few small parts are fractional, and the relaxation has solved the others.
+    labels, height = _components(batch.matrix), len(batch.lower)
+    is_open = np.isin(labels, labels[height:][is_fractional])
+    columns = np.flatnonzero(is_open[height:])
+    part = batch.part(np.flatnonzero(is_open[:height]), columns)
+    start = _Answer(values[columns], float(values[columns] @ part.costs), True)
+    answer = _eliminated(part, deadline) or _searched(part, familiar[columns], start, deadline)
+    bound = relaxed.bound - start.bound + answer.bound
+    if answer.values is None:
+        return _Answer(None, bound, False)
+    values[columns] = answer.values
+    return _Answer(values, bound, answer.is_optimal)
+
+
+def _eliminated(batch: _Batch, deadline: float) -> _Answer | None:
+    values = eliminate(*batch, deadline)
+    return None if values is None else _Answer(values, float(values @ batch.costs), True)
+
+
+def _searched(batch: _Batch, familiar: Any, relaxed: _Answer, deadline: float) -> _Answer:
+    """By branch and bound."""
     everything = np.ones(len(batch.costs))
-    # Each step of the simplex method costs a long program its whole length.
-    steps = _STEPS_WHEN_LONG if len(batch.costs) > 2 * _BATCH else None
-    relaxed = _highs(batch, everything, deadline, is_integer=False, steps=steps)
-    if _is_integral(relaxed):
-        return relaxed
-    if (values := eliminate(*batch, deadline)) is not None:
-        return _Answer(values, float(values @ batch.costs), True)
-    if steps and _is_integral(relaxed := _highs(batch, everything, deadline, is_integer=False)):
-        return relaxed
     # A good answer first, among what the relaxation uses, in case the best takes too long.
     promising = familiar | (relaxed.values > _TOLERANCE if relaxed.is_optimal else False)
     halfway = (time.monotonic() + deadline) / 2
@@ -140,17 +174,12 @@ def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
     return _Answer(start if values is None else values, max(bound, relaxed.bound), is_optimal)
 
 
-def _is_integral(answer: _Answer) -> bool:
-    return answer.is_optimal and np.abs(answer.values - answer.values.round()).max() < _TOLERANCE
-
-
 def _highs(
     batch: _Batch,
     ceilings: Any,
     deadline: float,
     is_integer: bool,
     start: Any = None,
-    steps: int | None = None,
 ) -> _Answer:
     seconds = deadline - time.monotonic()
     if seconds <= 0:
@@ -161,8 +190,8 @@ def _highs(
     options = {"output_flag": False, "time_limit": seconds, "parallel": "off"}
     for name, value in (options | {"mip_rel_gap": 0.0, "mip_abs_gap": 1e-3}).items():
         solver.setOptionValue(name, value)
-    if steps is not None:
-        solver.setOptionValue("simplex_iteration_limit", steps)
+    if not is_integer:
+        solver.setOptionValue("presolve", "off")
     solver.passModel(
         *(width, height, matrix.nnz, highspy.MatrixFormat.kRowwise),
         *(highspy.ObjSense.kMinimize, 0.0, costs, np.zeros(width), ceilings),

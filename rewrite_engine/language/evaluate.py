@@ -197,20 +197,20 @@ def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Itera
     return (bindings,)
 
 
+@functools.lru_cache(maxsize=1 << 10)
+def _logic_variables(goal: Goal) -> dict[str, Any]:
+    return {name: unification.var(name) for name in names_in(goal)}
+
+
 def _answers(goal: Goal, bindings: Bindings, context: Context) -> list[Bindings]:
-    unknown = {name: unification.var(name) for name in names_in(goal) if name not in bindings}
-    args, kwargs = _arguments(goal, bindings | unknown, context)
-    tensors = split_operands({"args": args, **kwargs})[1]
-    key = (goal, repr((args, kwargs)), tensors)
+    unknown = {name: var for name, var in _logic_variables(goal).items() if name not in bindings}
+    known = [bindings[name] for name in _logic_variables(goal) if name in bindings]
+    key = (goal, (*unknown,), repr(known), split_operands({"": known})[1])
     if key not in context.memo:
-        wanted = tuple(unknown.values())
-        context.memo[key] = kanren.run(MAX_ANSWERS, wanted, goal.function(*args, **kwargs))
+        args, kwargs = _arguments(goal, bindings | unknown, context)
+        found = kanren.run(MAX_ANSWERS, (*unknown.values(),), goal.function(*args, **kwargs))
+        context.memo[key] = [as_tuples(row) for row in found if not any(map(unification.isvar, row))]
     return [
-        bindings
-        | {
-            name: _built(value, bindings, context)
-            for name, value in zip(unknown, as_tuples(answer), strict=True)
-        }
-        for answer in context.memo[key]
-        if not any(map(unification.isvar, answer))
+        bindings | {n: _built(v, bindings, context) for n, v in zip(unknown, row, strict=True)}
+        for row in context.memo[key]
     ]
