@@ -161,7 +161,16 @@ def _assemble(
 
 
 def _own(spec: Any) -> Any:
-    return dataclasses.replace(spec, arg=copy.copy(spec.arg))
+    own = _shallow(spec)
+    own.arg = _shallow(spec.arg)
+    return own
+
+
+def _shallow(record: Any) -> Any:
+    """`copy.copy` for a dataclass, in a fifth of its time: there is one for each weight."""
+    own = object.__new__(type(record))
+    vars(own).update(vars(record))
+    return own
 
 
 def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
@@ -183,7 +192,7 @@ def _place_in_modules(graph: fx.Graph) -> None:
 
 def _module_calls(program: ExportedProgram, emitted: Emitted) -> list[Any]:
     names = {old.name: new.name for old, new in emitted.watched.items()}
-    entries = [copy.copy(entry) for entry in program.module_call_graph]
+    entries = list(map(_shallow, program.module_call_graph))
     for entry in entries:
         if entry.signature:
             signature = entry.signature = copy.copy(entry.signature)

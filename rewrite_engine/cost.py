@@ -79,6 +79,8 @@ class CostModel:
 
     def _declared_price(self, query: Query, signature: Signature) -> Any:
         site = query.sites[0]
+        if _is_flat_rate(query):
+            return query.rule.output
         for matched, _ in match_site(site, Matched(signature, site.holder), self.context):
             for bindings in solve(query.clauses, matched, self.context):
                 try:
@@ -86,6 +88,13 @@ class CostModel:
                 except Declined:
                     continue
         return None
+
+
+def _is_flat_rate(query: Query) -> bool:
+    """As in `cost view(...) = 0`."""
+    site = query.sites[0]
+    asks = site.pattern.args or site.pattern.kwargs or site.clauses or query.clauses
+    return site.pattern.is_open and not asks and type(query.rule.output) in (int, float)
 
 
 def _is_cost(answer: Any) -> bool:

@@ -203,7 +203,8 @@ class EGraph:
         runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
         runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
         stages = sorted(phase for phase in runs if isinstance(phase, int))
-        return f"(seq {' '.join(runs.get(phase, '') for phase in (APPLY, UPKEEP, *stages, ASK))})"
+        phases: list[str | int] = [APPLY, UPKEEP, *stages, ASK]
+        return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
 
     def read(self) -> Contents:
         tables = self._database.tables()

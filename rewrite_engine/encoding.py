@@ -92,8 +92,8 @@ class Encoder:
         assert isinstance(value, Term)
         if value in self._parts:
             return self._parts[value]
-        operands = value.operands
-        text, integers = self._outline(*operands) if len(operands) == 1 else self._pairs(operands)
+        below = value.operands
+        text, integers = self._outline(below[0]) if len(below) == 1 else self._pairs(below)
         outline = f"(Node {{}} {text})", (self.intern(value.signature()), *integers)
         if len(integers) >= _LARGEST_OUTLINE or "Part" in text:
             outline = self._parts[value] = self._bounded(*outline)

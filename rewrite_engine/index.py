@@ -132,7 +132,7 @@ class Index:
                 slot,
                 keys.index(selection),
                 [own.get(name) for name in parameters],
-                [name and (name, item) for name, item in linked],
+                [None if name is None else (name, item) for name, item in linked],
                 exported,
                 {source for _, source in exported if holds[source] != _PARAMETER},
             )

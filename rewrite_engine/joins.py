@@ -113,9 +113,9 @@ class Joins:
         self.graph = graph
         self.searches: dict[int, Search] = {}
         """By the number with which their questions begin."""
-        self._fillers: dict[str, str] = {}
+        self._fillers: dict[Hashable, str] = {}
         """By table: the egglog rule that fills it."""
-        self._waiting: dict[str, list[_Unfinished]] = defaultdict(list)
+        self._waiting: dict[Hashable, list[_Unfinished]] = defaultdict(list)
         self._matched: set[str] = set()
         self._withdrawn: set[str] = set()
         self._facts: set[str] = set()
@@ -214,10 +214,11 @@ class Joins:
         shape = (left.variables + right.variables, columns)
         key = (left.table, right.table, *[tuple(map(names.index, part)) for part in shape])
         stage = max(left.stage, right.stage)
-        joined = _Atom(f"join{self.egraph.number(key)}_", columns, stage + 1)
-        if joined.table not in self._fillers:
-            self.egraph.declare_table(joined.table, _sorts(columns))
-            self._fillers[joined.table] = self._add_rule([left, right], inserting(str(joined)))
+        table = f"join{self.egraph.number(key)}_"
+        joined = _Atom(table, columns, stage + 1)
+        if table not in self._fillers:
+            self.egraph.declare_table(table, _sorts(columns))
+            self._fillers[table] = self._add_rule([left, right], inserting(str(joined)))
         return joined
 
     def _finish(
@@ -231,7 +232,7 @@ class Joins:
             number = self.egraph.number((number,))
         key = numbered("k", len(ports))
         hit = _Atom(f"hit{number}_", (*key, *columns.values()))
-        self.egraph.declare_table(hit.table, _sorts(hit.variables))
+        self.egraph.declare_table(f"hit{number}_", _sorts(hit.variables))
         actions = f"{inserting(str(hit))} {self.egraph.asking([str(number), *key])}"
         hits = str(_Atom(hit.table, (*key, *columns)))
         counter = self._add_rule(atoms, actions)

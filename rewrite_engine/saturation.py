@@ -184,7 +184,9 @@ class _Search:
         result.calls[rule.name] += 1
         types = []
         for root, site in zip(query.roots, query.root_sites, strict=True):
-            types.append((bindings[root] if site is None else result.signatures[signatures[site]]).type)
+            types.append(
+                (bindings[root] if site is None else result.signatures[signatures[site]]).type
+            )
         try:
             found = outputs(query, bindings, types, self.context)
         except RuleFailed as error:
@@ -195,7 +197,9 @@ class _Search:
                 continue
             result.answered.add(rule.name)
             for root, site, value in zip(query.roots, query.root_sites, values, strict=True):
-                self.encoder.add_equality(hits, key, bindings[root] if site is None else root, value)
+                self.encoder.add_equality(
+                    hits, key, bindings[root] if site is None else root, value
+                )
                 if site is not None:
                     if rule.replace:
                         self.encoder.add_replacement(hits, key, root, signatures[site])

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 from rewrite_engine.frontends.fx import fakes, schemas, spelling, strides
 from rewrite_engine.frontends.fx.dialect import target_of
 from rewrite_engine.frontends.fx.effects import GUARDS
+from rewrite_engine.frontends.fx.fake_memo import FakeMemo
 from rewrite_engine.frontends.fx.lower import Lowered
 from rewrite_engine.frontends.fx.propagate import run_node
 from rewrite_engine.frontends.fx.symbols import Source
@@ -66,6 +67,7 @@ class Builder:
         self._restrided: dict[tuple[fx.Node, int], fx.Node] = {}
         self._seen = {call.op for call in lowered.annotated.calls.values()}
         self._targets: dict[OpOverload, Any] = {}
+        self._memo = FakeMemo()
 
     def add(
         self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str | None = None
@@ -93,9 +95,13 @@ class Builder:
         if node.target == GUARDS:
             return
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
-        with fakes.faking(self.dialect.mode), torch.no_grad():
-            module = self.lowered.annotated.module
-            self.values[node] = run_node(module, node, args, kwargs, self.dialect.mode)
+
+        def run() -> Any:
+            with fakes.faking(self.dialect.mode), torch.no_grad():
+                module = self.lowered.annotated.module
+                return run_node(module, node, args, kwargs, self.dialect.mode)
+
+        self.values[node] = self._memo.result(node.target, args, kwargs, run)
 
     def call(
         self, op: OpOverload, arguments: Mapping[str, Any], type: Type, name: str | None = None

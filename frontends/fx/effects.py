@@ -167,7 +167,7 @@ def _analyse(graph: Annotated, ignored: set[fx.Node], in_place: dict[fx.Node, Ca
     external: dict[Any, _Memory] = {}
     nodes = [node for node in graph.nodes[:-1] if node not in ignored]
     for node in nodes:
-        own = _Memory(max((position[u] for u in node.users if u not in ignored), default=-1))
+        own = _Memory(max([-1, *[position[u] for u in node.users if u not in ignored]]))
         shared: list[_Memory] = []
         if node.op in ("placeholder", "get_attr"):
             own.is_external = True

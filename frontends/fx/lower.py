@@ -233,7 +233,7 @@ class _Lowering:
             op = Op("free_input", {"order": tuple(range(len(type.shape)))}, "", (node.name,))
             return self._add(node, op, [], type)
         if tensor is not None and is_plain_tensor(tensor) and type.dtype and not is_changing:
-            type = type._replace(constant=True, stored=True, number=_number(tensor))
+            type = Type(*type[:3], constant=True, number=_number(tensor), stored=True)
         name = "weight" if tensor is not None else "input"
         return self._add(node, Op(name, {}, OPAQUE, (node.op, node.target)), [], type)
 

@@ -115,11 +115,11 @@ class Symbols:
             return Type(items=items) if items and all(item.dtype for item in items) else UNKNOWN
         if not is_plain_tensor(value):
             return UNKNOWN
-        shape: tuple[Any, ...] = tuple(value.shape)
-        if self.sources or torch.SymInt in map(type, shape):
-            shape = tuple(map(self.dim, shape))
         device = value.fake_device if type(value) is FakeTensor else value.device
-        return UNKNOWN if None in shape else Type(shape, DTYPES[value.dtype], str(device))
+        if value._has_symbolic_sizes_strides:
+            shape: tuple[Any, ...] = tuple(map(self.dim, value.shape))
+            return UNKNOWN if None in shape else Type(shape, DTYPES[value.dtype], str(device))
+        return _fixed_type(value.shape, value.dtype, device)
 
     def compute(self, dim: Dim, read: Callable[[Source], Any], apply: Apply) -> Any:
         """Works a size out from the inputs, which `read` gives, by operations that `apply` does."""
@@ -152,6 +152,11 @@ class Symbols:
 
     def symint(self, dim: Dim) -> Any:
         return self.compute(dim, lambda source: source.value, lambda function, a, b: function(a, b))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _fixed_type(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Type:
+    return Type(tuple(shape), DTYPES[dtype], str(device))
 
 
 def _divided(whole: Any, part: Any) -> Any:

@@ -47,7 +47,7 @@ class _Tables:
     def without(self, choice: int, factors: list[_Factor], joint: list[int]) -> tuple[Any, _Table]:
         """The choice's best state, and the cost of that, for each state of the others."""
         axis = joint.index(choice)
-        key = axis, *[(table, *map(joint.index, choices)) for table, choices in factors]
+        key: Any = axis, *[(table, *map(joint.index, choices)) for table, choices in factors]
         if key in self._steps:
             return self._steps[key]
         total: Any = 0.0

@@ -134,7 +134,9 @@ class Formulation:
                     of_class.setdefault(eclass, {})[variable] = None
         of_layout: dict[tuple[int, int], dict[int, None]] = {}
         for eclass, demand in of_class.items():
-            of_layout.setdefault((structure.value[eclass], structure.layout[eclass]), {}).update(demand)
+            of_layout.setdefault((structure.value[eclass], structure.layout[eclass]), {}).update(
+                demand
+            )
             if not self._is_whole_layout(eclass) and (bias := self._bias_into(eclass)):
                 supply = self.by_class.get(eclass, ())
                 covers([self._surcharge(eclass, bias), *supply], [*demand])

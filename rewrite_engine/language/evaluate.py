@@ -209,7 +209,9 @@ def _answers(goal: Goal, bindings: Bindings, context: Context) -> list[Bindings]
     if key not in context.memo:
         args, kwargs = _arguments(goal, bindings | unknown, context)
         found = kanren.run(MAX_ANSWERS, (*unknown.values(),), goal.function(*args, **kwargs))
-        context.memo[key] = [as_tuples(row) for row in found if not any(map(unification.isvar, row))]
+        context.memo[key] = [
+            as_tuples(row) for row in found if not any(map(unification.isvar, row))
+        ]
     return [
         bindings | {n: _built(v, bindings, context) for n, v in zip(unknown, row, strict=True)}
         for row in context.memo[key]

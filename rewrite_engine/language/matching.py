@@ -87,7 +87,7 @@ def match_arguments(site: Site, term: Term, context: Context) -> list[Bindings]:
     if site.plain_args is not None and term.op.name not in context.rules.commutative:
         if len(arguments) < len(site.plain_args):
             return []
-        found = [dict(zip(site.plain_args, arguments.values(), strict=False))]
+        found = [dict(zip(site.plain_args, arguments.values()))]  # noqa: B905 (a keyword is slow)
     elif Star in map(type, pattern.args):
         found = list(unify_items(pattern.args, term.operands, {}))
     else:
