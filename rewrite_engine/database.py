@@ -27,7 +27,7 @@ _SHARED_MEMORY = "/dev/shm"
 _INTEGER = re.compile(r"(?<= )-?\d+")
 _NOWHERE = bindings.RustSpan("", 0, 0)
 
-_idle = threading.local()
+_idle: dict[threading.Thread, "Database"] = {}
 
 
 class Ran(NamedTuple):
@@ -100,10 +100,10 @@ class Database:
         pending, self._pending = self._pending, []
         return self._egglog.run_program(*pending, *commands)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
         self._run(bindings.Push(1))
 
-    def _end(self) -> bool:
+    def end(self) -> bool:
         """Keeps what two searches have declared. False if a new database would serve better."""
         declared, self._declared, self._pending = self._declared, {}, []
         missed = [command for command in declared if command not in self._kept]
@@ -118,27 +118,32 @@ class Database:
         self._met.update(missed)
         return True
 
+    def close(self) -> None:
+        del self._egglog
+
 
 @contextlib.contextmanager
 def open_database() -> Iterator[Database]:
-    database = vars(_idle).pop("database", None) or Database()
+    thread = threading.current_thread()
+    database = _idle.pop(thread, None) or Database()
     is_reusable = False
+    # A file in memory, where there is such, is quicker.
     folder = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
     try:
         with (
             tempfile.TemporaryDirectory(prefix="rewrite-engine-", dir=folder) as private,
             open(os.path.join(os.path.abspath(private), "rows.tsv"), "wb") as database.scratch,
         ):
-            database._begin()
+            database.begin()
             yield database
         # egglog panics if it is dropped on another thread than its own, as a worker's might be.
-        is_reusable = threading.current_thread() is threading.main_thread() and database._end()
+        is_reusable = thread is threading.main_thread() and database.end()
     except BaseException as error:
         if type(error).__name__ in ("EggSmolError", "PanicException"):
             raise RewriteError(f"egglog failed, which is a bug here: {error}") from error
         raise
     finally:
         if is_reusable:
-            _idle.database = database
+            _idle[thread] = database
         else:
-            del database._egglog
+            database.close()

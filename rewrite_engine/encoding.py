@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Sequence
 
 from rewrite_engine.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, Relation
-from rewrite_engine.joins import numbered, operands_variable, value_variable
 from rewrite_engine.language.matching import Hole, Matched
+from rewrite_engine.slots import numbered, operands_variable, value_variable
 from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
 
 _LARGEST_OUTLINE = 12

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from rewrite_engine.answers import failure
-from rewrite_engine.joins import Joins, Port, Slot
+from rewrite_engine.joins import Joins
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import Hole, Link, Matched, match_site, op_fits
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.templates import OWNER, Member, Template, templates
 from rewrite_engine.language.unify import Bindings
+from rewrite_engine.slots import Port, Slot
 from rewrite_engine.terms import Signature, Term, Type, Value
 
 _INTEGERS = frozenset([int])

@@ -4,50 +4,21 @@ egglog plans a longer join as a tree and works out its inner nodes anew at every
 of two tables costs only what has changed in them. Queries share the joins that they begin with.
 """
 
-import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rewrite_engine.egraph import ASK, EGraph, Relation, Step, inserting
-from rewrite_engine.language.query import Query, Site
-from rewrite_engine.language.unify import Bindings
+from rewrite_engine.language.query import Query
+from rewrite_engine.slots import (
+    Port,
+    Slot,
+    agree,
+    column_variables,
+    numbered,
+    operands_variable,
+)
 from rewrite_engine.terms import Graph
-
-
-@dataclass(eq=False, slots=True)
-class Slot:
-    """The fits of a template that are wired alike, as rows for egglog."""
-
-    relation: Relation
-    """A signature, its keys, the linked parameters and the linked operands' places."""
-    keys: int
-    is_direct: bool
-    """Whether there is no operand to look for: none is linked, or there is only one."""
-    shapes: list[set[Hashable]]
-    """Those that it has met: of its value, and of each linked operand."""
-
-
-@dataclass(eq=False, slots=True)
-class Port:
-    """How one site reads a slot. It has `None` for the columns that only other sites need."""
-
-    site: Site
-    slot: Slot
-    key: int
-    parameters: list[str | None]
-    links: list[tuple[str, int | None] | None]
-    """A variable and, if that one holds a list, a position in it."""
-    exported: list[tuple[str, str]]
-    """Variables of the site, each with the template's."""
-    tensors: set[str]
-    """Those of the template's that hold any."""
-    fits: dict[int, tuple[Bindings, int]] = field(default_factory=dict)
-
-    @property
-    def linked(self) -> list[str | None]:
-        return [link and (link[0] if link[1] is None else f"{link}") for link in self.links]
 
 
 class _Atom(NamedTuple):
@@ -87,30 +58,15 @@ class _Unfinished(NamedTuple):
     rest: list[tuple[Port, tuple[str, ...]]]
 
 
-@functools.cache
-def value_variable(name: str) -> str:
-    """The egglog variable for a rule's variable, whose own name may be any text."""
-    return f"v{name.encode().hex()}_"
-
-
-@functools.cache
-def operands_variable(holder: str) -> str:
-    return f"a{holder.encode().hex()}_"
-
-
-def numbered(prefix: str, count: int) -> list[str]:
-    return [f"{prefix}{index}_" for index in range(count)]
-
-
 def _sorts(variables: Iterable[str]) -> list[str]:
     return ["i64" if name[0] in "ki" else "E" for name in variables]
 
 
 class Joins:
     def __init__(self, egraph: EGraph, graph: Graph, nodes: Relation) -> None:
-        self.nodes = nodes
         self.egraph = egraph
         self.graph = graph
+        self.nodes = nodes
         self.searches: dict[int, Search] = {}
         """By the number with which their questions begin."""
         self._fillers: dict[Hashable, str] = {}
@@ -133,7 +89,7 @@ class Joins:
             for name, shapes in zip([port.site.owner, *port.linked], port.slot.shapes, strict=True):
                 if name is not None:
                     bearers[name].append(shapes)
-        if _agree(ports):
+        if agree(ports):
             self._idle.append((query, ports, [sets for sets in bearers.values() if len(sets) > 1]))
 
     def start_queries(self) -> None:
@@ -148,7 +104,7 @@ class Joins:
     def _start(self, query: Query, ports: Sequence[Port]) -> None:
         # What the table of matches holds: the name that outputs use, and the variable.
         columns: dict[str, str] = {}
-        variables = [_variables(index, port) for index, port in enumerate(ports)]
+        variables = [column_variables(index, port) for index, port in enumerate(ports)]
         for port, own in zip(ports, variables, strict=True):
             site, first = port.site, port.slot.keys + len(port.parameters)
             value, operands = own[first : first + 2]
@@ -268,31 +224,6 @@ class Joins:
         self._facts.add(table)
         self.egraph.declare_table(table, sorts)
         self.egraph.run_once(self.egraph.add_rule(None, source, inserting(f"({table} {row})")))
-
-
-def _variables(index: int, port: Port) -> tuple[str, ...]:
-    """A variable for each column of the table that `Joins._site` makes."""
-    keys = numbered(f"k{index}_", port.slot.keys)
-    keys[port.key] = f"k{index}_"
-    parameters = [
-        f"i{value_variable(name)}" if name else f"i{index}_{column}_"
-        for column, name in enumerate(port.parameters)
-    ]
-    links = [
-        value_variable(name) if name else f"link{index}_{column}_"
-        for column, name in enumerate(port.linked)
-    ]
-    operands = [f"operands{index}_", *links]
-    if port.slot.is_direct:
-        operands = [value_variable(name) for name in port.linked if name][:1] or operands[:1]
-    return *keys, *parameters, value_variable(port.site.owner), *operands
-
-
-def _agree(ports: Sequence[Port]) -> bool:
-    """Whether each shared variable is a tensor at all its sites, or at none."""
-    bearers = Counter(name for port in ports for name in port.site.linked)
-    wired = Counter(link for port in ports for link in set(port.links) if link)
-    return all(count == bearers[name] for (name, _), count in wired.items())
 
 
 def _connected_order(variables: list[tuple[str, ...]]) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite_engine import OpPattern, Rule, Var, optimize
-from rewrite_engine.extraction import extract
+from rewrite_engine.extraction import extract, ilp
 from rewrite_engine.extraction.problem import Option, Problem, derivation
 from rewrite_engine.extraction.solve import solve
 
@@ -101,6 +101,34 @@ def assert_is_optimal(problem):
 def test_random_egraphs_match_brute_force(block):
     for seed in range(40 * block, 40 * block + 40):
         assert_is_optimal(random_problem(random.Random(seed)))
+
+
+@pytest.mark.parametrize("block", range(2))
+def test_programs_that_count_as_long_match_brute_force(block, monkeypatch):
+    monkeypatch.setattr(ilp, "_BATCH", 2)
+    for seed in range(40 * block, 40 * block + 40):
+        assert_is_optimal(random_problem(random.Random(seed)))
+
+
+@pytest.mark.parametrize("can_eliminate", [True, False])
+def test_fractional_parts_are_solved_beside_the_integral_ones(can_eliminate, monkeypatch):
+    """Vertex covers. A triangle's relaxation takes half of each corner, and a path's is whole."""
+    if not can_eliminate:
+        monkeypatch.setattr(ilp, "eliminate", lambda *_: None)
+    program, expected = ilp.Program(), set()
+    for prices, is_triangle, cover in [
+        ((2, 3, 4), True, (0, 1)),
+        ((2, 3, 4), False, (1,)),
+        ((2, 3, 4), True, (0, 1)),
+        ((4, 3, 2), True, (1, 2)),
+    ]:
+        a, b, c = corners = list(map(program.variable, prices))
+        for edge in [(a, b), (b, c), (a, c)][: 2 + is_triangle]:
+            program.covers(edge, [ilp.ONE])
+        expected |= {corners[index] for index in cover}
+    solution = program.solve(BIAS, time.monotonic() + 60)
+    assert (solution.chosen, solution.is_optimal) == (expected, True)
+    assert solution.bound == pytest.approx(18)
 
 
 def test_without_time_the_given_graph_stands_and_nothing_is_claimed():

@@ -13,6 +13,8 @@ from rewrite_engine.language.query import Query, Site
 OWNER = "@"
 """A template's name for the value that its op computes."""
 
+_LITERALS = (bool, int, float, str, type(None))
+
 
 class Member(NamedTuple):
     query: Query
@@ -67,7 +69,8 @@ def _nameless(site: Site) -> tuple[Site, dict[str, str]]:
 
 
 def _named(argument: Any, name: str) -> Any:
-    return replace(argument, name=name) if argument == Var(WILDCARD) else argument
+    is_wildcard = isinstance(argument, Var) and argument.name == WILDCARD
+    return replace(argument, name=name) if is_wildcard else argument
 
 
 def _renamed(part: Any, renaming: dict[str, str]) -> Any:
@@ -104,11 +107,15 @@ def _outline(part: Any) -> Hashable:
         case tuple():
             return tuple(map(_outline, part))
         case Var(name):
-            return Var, name, part.is_constrained and id(part)
+            constraints = part.shape, part.dtype, part.constant, part.value, part.where
+            return Var, name, *map(id, constraints)
         case Star(item):
             return Star, _outline(item)
         case Call(function=function, args=args, kwargs=kwargs):
             return isinstance(part, Goal), id(function), _outline((args, (*kwargs.items(),)))
-        case Let() | Each():
-            return id(part)
-    return repr(part)
+        case Let(pattern, value):
+            return Let, _outline((pattern, value))
+        case Each(body, variable, items):
+            return Each, variable, _outline((body, items))
+    # Two objects may print alike, and yet be told apart by the function that is given them.
+    return repr(part) if type(part) in _LITERALS else (id(part),)

@@ -1,0 +1,129 @@
+"""Work that is shared, between calls or between rules, changes no result."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from rule_helpers import run, spelled, traced
+
+from benchmarks import large_graphs
+from rewrite_engine import OpPattern, Rule, RuleError, Var, database, optimize
+from rewrite_engine.frontends.fx import fakes
+
+x = Var("x")
+DOUBLE_NEGATION = Rule("negations", OpPattern("neg", OpPattern("neg", x)), x)
+
+
+@pytest.fixture(autouse=True)
+def no_kept_rules():
+    database._idle.clear()
+
+
+def account(module, rules=None):
+    result = optimize(module, rules=rules)
+    return result.model.code, result.egraph_json(), result.report.rules
+
+
+def negations():
+    return traced(lambda t: t.neg().neg().t().sin().t(), torch.randn(2, 3))
+
+
+@pytest.mark.parametrize("room", [400, 45])
+def test_earlier_calls_change_nothing_in_a_search(room, monkeypatch):
+    monkeypatch.setattr(database, "_MOST_KEPT", room)
+    jobs = [
+        (large_graphs.transformer(60)[0], ["layout", "matmul"]),
+        (large_graphs.ladder(5, rungs=8)[0], None),
+        (negations(), [DOUBLE_NEGATION]),
+        (large_graphs.wide_cat(60)[0], None),
+        (negations(), None),
+        (large_graphs.transformer(60)[0], None),
+    ]
+    # A worker thread keeps nothing.
+    with ThreadPoolExecutor(1) as pool:
+        cold = list(pool.map(lambda job: account(*job), jobs))
+    assert not database._idle
+    for index in [5, 5, 4, 3, 3, 2, 2, 1, 1, 0, 0, 1, 2, 3, 4, 5]:
+        assert account(*jobs[index]) == cold[index]
+
+
+def test_rules_are_compiled_in_the_first_calls_only(monkeypatch):
+    queued, queue = [], database.Database.queue
+    monkeypatch.setattr(database.Database, "queue", lambda d, c: queued.append(c) or queue(d, c))
+    module, counts = negations(), []
+    for _ in range(3):
+        queued.clear()
+        optimize(module)
+        counts.append(sum("(rule " in command for command in queued))
+    assert counts[0] > 0 == counts[2]
+
+
+def test_a_rule_may_itself_call_optimize():
+    module = negations()
+    expected = [account(module) for _ in range(2)][-1]
+    inner = []
+    nesting = Rule(
+        "nesting", DOUBLE_NEGATION.roots, x, when=lambda x: not inner.append(account(module))
+    )
+    assert spelled(optimize(module, rules=["layout", nesting]).model) == "sin(x)"
+    assert inner == [expected] * 2  # Once for each layout.
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"), [(KeyboardInterrupt, KeyboardInterrupt), (ValueError, RuleError)]
+)
+def test_a_call_that_ends_midway_leaves_nothing_behind(error, raised):
+    def fail(x):
+        raise error
+
+    module = negations()
+    expected = [account(module) for _ in range(2)][-1]
+    with pytest.raises(raised):
+        optimize(module, rules=["layout", Rule("failing", DOUBLE_NEGATION.roots, x, when=fail)])
+    assert account(module) == expected
+
+
+def test_ops_of_one_form_are_matched_once_whatever_their_variables_are_called():
+    seen = []
+
+    def note(value):
+        return not seen.append(value.shape)
+
+    a, b = Var("a", where=note), Var("b", where=note)
+    rules = [
+        Rule("first", OpPattern("relu", OpPattern("abs", a)), OpPattern("abs", a)),
+        Rule("second", OpPattern("abs", OpPattern("abs", b)), OpPattern("abs", b)),
+    ]
+    assert run(rules, lambda t: t.abs().relu()).graph == "abs(x)"
+    assert seen == [(2, 3)]
+
+
+def test_ops_of_one_form_in_one_rule_keep_their_own_operands(tmp_path):
+    path = tmp_path / "own.rules"
+    path.write_text(
+        "version 1\nrule swap:\n    sub(neg(a), neg(b)) => view(sub(q, p), [2, 3])\n"
+        "    where p = viewed(a, [6])\n    where q = viewed(b, [6])\n"
+    )
+    found = run([path], lambda a, b: a.neg() - b.neg(), (2, 3), (2, 3))
+    assert found.graph == "view(sub(view(y, [6]), view(x, [6])), [2, 3])"
+
+
+def test_remembered_fake_values_are_those_that_torch_would_give():
+    def function(counts, t):
+        counts, u = counts.t(), t.t()
+        sums = [counts + 1, counts + 1.0, counts.neg() + 1, counts.abs() + 1.0]
+        return [s.t() for s in (*sums, u.sin().sin().sin(), (u.contiguous() * u).sin())]
+
+    inputs = torch.randint(9, (3, 4)), torch.randn(4, 3).t()
+    model = optimize(traced(function, *inputs)).model
+    interpreter = torch.fx.Interpreter(model, garbage_collect_values=False)
+    interpreter.run(*inputs)
+    nodes = [node for node in model.graph.nodes if node.op == "call_function"]
+    real, fake = [interpreter.env[node] for node in nodes], [node.meta["val"] for node in nodes]
+
+    def described(values):
+        storages = list(map(fakes.storage_of, values))
+        layouts = [(value.shape, value.stride(), value.dtype) for value in values]
+        return layouts, list(map(storages.index, storages))
+
+    assert described(fake) == described(real)
