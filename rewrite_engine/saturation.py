@@ -16,7 +16,7 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import join
 from rewrite_engine.language.query import Query
 from rewrite_engine.limits import Limits, StopReason
-from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
+from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value, record
 
 _PROLIFIC = 1000
 """Matches in one round from which a rule may be stopped to leave room for the others."""
@@ -271,7 +271,8 @@ class _Search:
         for signature, top, eclass in contents.nodes:
             if (arity := arities[signature]) >= 0:
                 children = (top,) if arity == 1 else contents.operands(top, arity)
-                number = numbers.setdefault(ENode(signature, children, eclass), len(numbers))
-                if (signature, top) in contents.marked:
+                enode = record(ENode, (signature, children, eclass))
+                number = numbers.setdefault(enode, len(numbers))
+                if contents.marked and (signature, top) in contents.marked:
                     result.replaced.add(number)
         result.nodes = list(numbers)

@@ -24,7 +24,7 @@ class DType(str):
 
 NOT_A_TENSOR = DType("")
 
-_new = tuple.__new__
+record = tuple.__new__
 """Makes a named tuple of all its fields, in half the time that calling its class takes."""
 _TYPE = operator.attrgetter("type")
 
@@ -47,7 +47,7 @@ class Type(NamedTuple):
         return hint(product(self.shape)) * self.dtype.itemsize
 
     def with_shape(self, shape: Shape) -> Type:
-        return _new(Type, (shape, *self[1:4], (), None, False))
+        return record(Type, (shape, *self[1:4], (), None, False))
 
     def agrees_with(self, other: Type) -> bool:
         """Whether one value could have both types."""
@@ -189,7 +189,7 @@ class Term(Value):
         return self._arguments
 
     def signature(self) -> Signature:
-        return _new(Signature, (self.op, (*map(_TYPE, self.operands),), self.type))
+        return record(Signature, (self.op, (*map(_TYPE, self.operands),), self.type))
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
@@ -259,7 +259,7 @@ class Graph:
 
     def signature(self, node: Node) -> Signature:
         operands = map(_TYPE, map(self.nodes.__getitem__, node.inputs))
-        return _new(Signature, (node.op, (*operands,), node.type))
+        return record(Signature, (node.op, (*operands,), node.type))
 
     def users(self) -> list[list[int]]:
         users: list[list[int]] = [[] for _ in self.nodes]

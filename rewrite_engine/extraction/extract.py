@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rewrite_engine.extraction.problem import Option, Problem, components
 from rewrite_engine.extraction.solve import Extraction, solve
 from rewrite_engine.saturation import Saturated
-from rewrite_engine.terms import Graph, Node, Signature
+from rewrite_engine.terms import Graph, Node, Signature, record
 
 _BIAS_SHARE = 2.0**-16
 """A unit of bias, as a share of the smallest real cost."""
@@ -79,7 +79,7 @@ def _pose(
         for signature, is_conversion in zip(signatures, converts, strict=True)
     ]
     too_high = [
-        len(s.type.shape) > max([rank_limit, *(len(t.shape) for t in s.operands)])
+        (rank := len(s.type.shape)) > rank_limit and all(rank > len(t.shape) for t in s.operands)
         for s in signatures
     ]
     given_count = len(set(saturated.given))
@@ -104,7 +104,7 @@ def _pose(
             bias *= _NEW
             if too_high[number] and eclass not in given_classes:
                 price = math.inf
-        options.append(Option(eclass, children, price, bias, converts[number]))
+        options.append(record(Option, (eclass, children, price, bias, converts[number])))
     roots = [nodes[saturated.given[output]].eclass for output in saturated.graph.outputs]
     return Problem(options, classes, roots, saturated.given, unit)
 

@@ -41,6 +41,8 @@ class Context:
         """Whether `name` is the op's own, or that of a family it belongs to."""
         if name == op.name:
             return True
+        if name != DESCRIBED and name not in self.rules.families and name not in self.dialect.tags:
+            return False
         key = ("member", op.name, op.variant, name)
         if key not in self.memo:
             self.memo[key] = self._is_in_family(op, name)
