@@ -131,6 +131,16 @@ def test_fractional_parts_are_solved_beside_the_integral_ones(can_eliminate, mon
     assert solution.bound == pytest.approx(18)
 
 
+def test_elimination_answers_where_highs_gives_up(monkeypatch):
+    monkeypatch.setattr(ilp, "_highs", lambda *_, **__: ilp._Answer(None, 0.0, False))
+    program = ilp.Program()
+    a, b, c = map(program.variable, (2, 3, 4))
+    for edge in [(a, b), (b, c), (a, c)]:
+        program.covers(edge, [ilp.ONE])
+    solution = program.solve(BIAS, time.monotonic() + 60)
+    assert (solution.chosen, solution.is_optimal) == ({a, b}, True)
+
+
 def test_without_time_the_given_graph_stands_and_nothing_is_claimed():
     problem = random_problem(random.Random(0))
     found = solve(problem, time.monotonic() - 1)

@@ -137,7 +137,7 @@ def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
         return answer
     relaxed = _highs(batch, np.ones(len(batch.costs)), deadline, is_integer=False)
     if not relaxed.is_optimal:
-        return _searched(batch, familiar, relaxed, deadline)
+        return _eliminated(batch, deadline) or _searched(batch, familiar, relaxed, deadline)
     values = relaxed.values
     is_fractional = np.abs(values - values.round()) > _TOLERANCE
     if not is_fractional.any():
@@ -157,7 +157,7 @@ def _solve(batch: _Batch, familiar: Any, deadline: float) -> _Answer:
 
 
 def _eliminated(batch: _Batch, deadline: float) -> _Answer | None:
-    values = eliminate(*batch, deadline)
+    values = eliminate(*batch, deadline) if time.monotonic() < deadline else None
     return None if values is None else _Answer(values, float(values @ batch.costs), True)
 
 
