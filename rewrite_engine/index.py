@@ -103,9 +103,10 @@ class Index:
             holder = port.site.holder
             term = self._terms.get((number, holder)) or Matched(signature, holder)
             self._terms[number, holder] = term
+            copies: dict[Term, Term] = {}
         for name, source in port.exported:
             value = shared[source]
-            bindings[name] = _held_by(term, value) if source in port.tensors else value
+            bindings[name] = _held_by(term, value, copies) if source in port.tensors else value
         fit = port.fits[key] = bindings, number
         return fit
 
@@ -190,12 +191,17 @@ def _identities(values: Any) -> tuple[list[Hashable], tuple[int, ...]]:
     return identities, tuple(holds)
 
 
-def _held_by(term: Matched, value: Any) -> Any:
+def _held_by(term: Matched, value: Any, copies: dict[Term, Term]) -> Any:
     """A template's value, with the operands of this term in place of the template's."""
     if type(value) is Hole:
         return term.operands[value.index]
     if type(value) is Matched:
         return term
     if type(value) is Term:
-        return Term(value.op, _held_by(term, value.operands), value.type)
-    return tuple([_held_by(term, item) for item in value]) if type(value) is tuple else value
+        # Terms are equal only if they are one object.
+        if value not in copies:
+            copies[value] = Term(value.op, _held_by(term, value.operands, copies), value.type)
+        return copies[value]
+    if type(value) is tuple:
+        return tuple([_held_by(term, item, copies) for item in value])
+    return value

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from rule_helpers import run, spelled, traced
+from rule_helpers import run, spelled, traced, write
 
 from benchmarks import large_graphs
 from rewrite_engine import OpPattern, Rule, RuleError, Var, database, optimize
@@ -106,6 +106,32 @@ def test_ops_of_one_form_in_one_rule_keep_their_own_operands(tmp_path):
     )
     found = run([path], lambda a, b: a.neg() - b.neg(), (2, 3), (2, 3))
     assert found.graph == "view(sub(view(y, [6]), view(x, [6])), [2, 3])"
+
+
+def test_a_condition_sees_no_op_that_has_a_number_where_the_pattern_nests_an_op(tmp_path):
+    path = write(tmp_path, "version 1\nrule even:\n    pow(neg(x), e) => pow(x, e) if e % 2 == 0\n")
+    assert run([path], lambda t: ((-t) ** 2, 2**t)).graph == "pow(x, 2), pow(2, x)"
+
+
+def test_a_rule_that_searches_a_list_adds_nothing_to_the_matches_of_another(tmp_path):
+    lean = "rule lean:\n    neg(neg(cat([*_, x, *_, z, *_], d) as c)) => c\n"
+    other = "rule other:\n    cat([*_, sin(x), *_, cos(z), *_], d) as c => c\n"
+
+    def matches(text):
+        path = write(tmp_path, f"version 1\n{text}")
+        found = run([path], lambda t: torch.cat([t.sin(), t.cos(), t, t.abs()]).neg().neg())
+        return found.report.rules["lean"].matches
+
+    assert matches(lean + other) == matches(lean) > 0
+
+
+def test_two_names_for_one_new_term_are_equal(tmp_path):
+    path = write(
+        tmp_path,
+        "version 1\nrule same:\n    sub(neg(a), neg(b)) => sub(b, a)\n"
+        "    where p = viewed(a, [6])\n    where q = p\n    if rank(a) == rank(b)\n    if p == q\n",
+    )
+    assert run([path], lambda a, b: a.neg() - b.neg(), (2, 3), (2, 3)).graph == "sub(y, x)"
 
 
 def test_remembered_fake_values_are_those_that_torch_would_give():

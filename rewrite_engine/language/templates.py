@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rewrite_engine.language.patterns import WILDCARD, Call, Each, Goal, Let, Star, Var, names
+from rewrite_engine.language.patterns import WILDCARD, Call, Each, Goal, Let, Star, Var, names, walk
 from rewrite_engine.language.query import Query, Site
 
 OWNER = "@"
@@ -37,7 +37,7 @@ def templates(queries: Sequence[Query]) -> list[Template]:
     for query in queries:
         for site in query.sites:
             nameless, renaming = _nameless(site)
-            kind = _kind(nameless)
+            kind = _kind(nameless), _needs(site, renaming)
             template = found.setdefault(kind, Template(nameless, [], kind))
             template.members.append(Member(query, site, renaming))
     for shared, members, _ in found.values():
@@ -63,6 +63,8 @@ def _nameless(site: Site) -> tuple[Site, dict[str, str]]:
         site.needs_single_user,
         twins=[(renaming[name], renaming[alias]) for name, alias in site.twins],
         clauses=list(clauses),
+        # Conditions must not see an op that has a number where the pattern nests another.
+        nested=tuple([renaming[name] for name in site.nested if clauses]),
         plain_args=site.plain_args and tuple([arg.name for arg in args]),
     )
     return nameless, renaming
@@ -75,7 +77,7 @@ def _named(argument: Any, name: str) -> Any:
 
 def _renamed(part: Any, renaming: dict[str, str]) -> Any:
     match part:
-        case tuple():
+        case tuple() if type(part) is tuple:
             return tuple([_renamed(item, renaming) for item in part])
         case Var(name):
             return replace(part, name=renaming.get(name, name))
@@ -99,12 +101,19 @@ def _kind(site: Site) -> Hashable:
     pattern = site.pattern
     parts = _outline((pattern.args, (*pattern.kwargs.items(),), (*site.clauses,)))
     flags = pattern.is_open, site.is_repeated, site.needs_single_user
-    return pattern.op, id(pattern.step), parts, flags, (*site.twins,)
+    return pattern.op, id(pattern.step), parts, flags, (*site.twins,), site.nested
+
+
+def _needs(site: Site, renaming: dict[str, str]) -> Hashable:
+    """A list splits in many ways, and those that one rule tells apart must not count for others."""
+    if Star not in map(type, walk((site.pattern, *site.clauses))):
+        return None
+    return tuple([frozenset(map(renaming.get, own)) for own in (site.linked, site.exported)])
 
 
 def _outline(part: Any) -> Hashable:
     match part:
-        case tuple():
+        case tuple() if type(part) is tuple:
             return tuple(map(_outline, part))
         case Var(name):
             constraints = part.shape, part.dtype, part.constant, part.value, part.where
