@@ -5,12 +5,15 @@ import math
 import random
 import time
 
+import numpy as np
 import pytest
 import torch
+from scipy.sparse import csr_array
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite_engine import OpPattern, Rule, Var, optimize
 from rewrite_engine.extraction import extract, ilp
+from rewrite_engine.extraction.elimination import eliminate
 from rewrite_engine.extraction.problem import Option, Problem, derivation
 from rewrite_engine.extraction.solve import solve
 
@@ -129,6 +132,32 @@ def test_fractional_parts_are_solved_beside_the_integral_ones(can_eliminate, mon
     solution = program.solve(BIAS, time.monotonic() + 60)
     assert (solution.chosen, solution.is_optimal) == (expected, True)
     assert solution.bound == pytest.approx(18)
+
+
+def test_elimination_finds_the_optimum_of_random_programs():
+    """Sparse rows, so that many variables are in one row alone, at times several in the same."""
+    rng = np.random.default_rng(0)
+    outcomes = set()
+    for _ in range(300):
+        height, width = rng.integers(1, 6), rng.integers(1, 9)
+        rows = rng.choice([-1.0, 0.0, 1.0], (height, width), p=[0.15, 0.55, 0.3])
+        costs = rng.integers(-1, 6, width).astype(float)
+        lower, upper = rng.integers(0, 2, height).astype(float), np.full(height, np.inf)
+        if rng.random() < 0.5:
+            rows[0], lower[0], upper[0] = np.arange(width) < 2, 1, 1
+        feasible = [
+            values
+            for values in itertools.product((0, 1), repeat=width)
+            if (lower <= rows @ values).all() and (rows @ values <= upper).all()
+        ]
+        found = eliminate(csr_array(rows), costs, lower, upper, math.inf)
+        outcomes.add(found is None)
+        if feasible:
+            assert tuple(found) in feasible
+            assert found @ costs == min(costs @ values for values in feasible)
+        else:
+            assert found is None
+    assert outcomes == {True, False}
 
 
 def test_elimination_answers_where_highs_gives_up(monkeypatch):

@@ -30,6 +30,8 @@ class _Table:
 
 _Factor = tuple[_Table, list[int]]
 """A table, and the choices of its axes in ascending order."""
+_Term = tuple[int, int, float]
+"""An axis, a state on it, and what that adds to a row."""
 
 
 class _Tables:
@@ -67,9 +69,32 @@ class _Tables:
 
 def eliminate(matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float) -> Any:
     """The optimal values, or `None`. A row with an upper bound says "exactly one of these"."""
+    is_exact = np.isfinite(upper)
+    # Half of the columns only pay for one row's falling short, and need no step of their own.
+    row_of = np.repeat(np.arange(len(lower)), np.diff(matrix.indptr))
+    can_pay = (np.bincount(matrix.indices, minlength=len(costs)) == 1) & (costs >= 0)
+    entries = np.flatnonzero(can_pay[matrix.indices] & (matrix.data == 1) & ~is_exact[row_of])
+    fined, first = np.unique(row_of[entries], return_index=True)
+    payers = matrix.indices[entries[first]]
+    fines = np.full(len(lower), math.inf)
+    fines[fined] = costs[payers]
+    kept = np.delete(np.arange(len(costs)), payers)
+    values = np.zeros(len(costs))
+    if len(kept):
+        chosen = _cheapest(matrix[:, kept], costs[kept], lower, is_exact, fines, deadline)
+        if chosen is None:
+            return None
+        values[kept] = chosen
+    values[payers] = (matrix @ values < lower)[fined]
+    return values if (matrix @ values >= lower).all() else None
+
+
+def _cheapest(
+    matrix: Any, costs: Any, lower: Any, is_exact: Any, fines: Any, deadline: float
+) -> Any:
+    """A row may fall short by one, for its fine."""
     columns, signs = matrix.indices.tolist(), matrix.data.tolist()
     rows = [slice(start, end) for start, end in itertools.pairwise(matrix.indptr.tolist())]
-    is_exact = np.isfinite(upper)
     # A choice's states are the columns of an exact row, or else one column and its absence.
     states = [columns[row] for row in itertools.compress(rows, is_exact.tolist())]
     grouped = set(itertools.chain.from_iterable(states))
@@ -90,10 +115,11 @@ def eliminate(matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float) 
     turn = dict(zip(order, itertools.count())).__getitem__
     tables, price = _Tables(), [*costs.tolist(), 0.0].__getitem__
     buckets = [[(tables.of((*map(price, own),), np.array), [c])] for c, own in enumerate(states)]
-    for row, floor, scope in zip(rows, lower[~is_exact].tolist(), scopes, strict=True):
+    floors, fines = lower[~is_exact].tolist(), fines[~is_exact].tolist()
+    for row, floor, fine, scope in zip(rows, floors, fines, scopes, strict=True):
         if scope:
             terms = zip(map(scope.index, choice_of[row]), state_of[row], signs[row], strict=True)
-            key = (*map(sizes.__getitem__, scope),), (*terms,), floor
+            key = (*map(sizes.__getitem__, scope),), (*terms,), floor, fine
             buckets[min(scope, key=turn)].append((tables.of(key, _constraint), scope))
 
     steps = []
@@ -118,12 +144,12 @@ def eliminate(matrix: Any, costs: Any, lower: Any, upper: Any, deadline: float) 
     return values[:-1]
 
 
-def _constraint(key: tuple[tuple[int, ...], tuple[tuple[int, int, float], ...], float]) -> Any:
-    shape, terms, floor = key
+def _constraint(key: tuple[tuple[int, ...], tuple[_Term, ...], float, float]) -> Any:
+    shape, terms, floor, fine = key
     total = np.zeros(shape)
     for axis, state, sign in terms:
         np.moveaxis(total, axis, 0)[state] += sign
-    return np.where(total >= floor, 0.0, math.inf)
+    return np.select([total >= floor, total >= floor - 1], [0.0, fine], math.inf)
 
 
 def _order(sizes: list[int], scopes: list[list[int]]) -> list[int] | None:
