@@ -74,7 +74,10 @@ def main(
     if not brief:
         display.show(tables.details(results))
     for suite in dict.fromkeys(result.suite for result in results):
-        display.show(tables.overview([result for result in results if result.suite == suite]))
+        in_suite = [result for result in results if result.suite == suite]
+        display.show(tables.overview(in_suite))
+        if (phases := tables.phases(in_suite)).row_count:
+            display.show(phases)
     if earlier is not None:
         display.show(tables.comparison(results, earlier))
     for line in tables.notes(results):

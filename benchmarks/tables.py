@@ -1,5 +1,7 @@
 """The permute benchmark's results as tables."""
 
+from statistics import fmean
+
 from rich.markup import escape
 from rich.table import Table
 
@@ -40,6 +42,21 @@ def overview(rows: list[RowResult]) -> Table:
         partial = "" if len(counts) == len(rows) else f" in {len(counts)} rows"
         totals.append(f"{sum(c.permutes for c in counts)}{partial}")
     result.add_row("permutes in all", *totals)
+    return result
+
+
+def phases(rows: list[RowResult]) -> Table:
+    """Where our time goes. Each row weighs the same, as it does in a geometric mean."""
+    runs: dict[str, list[dict[str, float]]] = {}
+    for row in rows:
+        for name, outcome in row.outcomes.items():
+            if seconds := outcome.details.get("phases"):
+                runs.setdefault(name, []).append(seconds)
+    names = list(dict.fromkeys(phase for found in runs.values() for run in found for phase in run))
+    result = table(f"{rows[0].suite}: mean share of the time", ("contender",), names)
+    for name, found in runs.items():
+        shares = (fmean(run.get(phase, 0) / sum(run.values()) for run in found) for phase in names)
+        result.add_row(name, *(f"{share:.0%}" for share in shares))
     return result
 
 

@@ -145,6 +145,20 @@ def test_results_survive_json_and_compare(tmp_path):
     assert tables.comparison([row(outcome(6))], earlier).row_count == 2
 
 
+def test_a_slow_row_does_not_outweigh_the_others_in_the_shares_of_phases():
+    def row(**seconds):
+        timed = Outcome("ok", details={"phases": seconds})
+        return RowResult("main", "model", "native", {"input": Outcome("ok"), "ours": timed})
+
+    table = tables.phases([row(lower=1, saturate=1), row(lower=10, saturate=70, emit=20)])
+    assert {column.header: list(column.cells) for column in table.columns} == {
+        "contender": ["ours"],
+        "lower": ["30%"],
+        "saturate": ["60%"],
+        "emit": ["10%"],
+    }
+
+
 def test_choice_of_rows_and_contenders():
     assert len(permutes.select_rows([], [])) == 17
     assert len({name for name, _ in models.rows("sweep")}) == 30
