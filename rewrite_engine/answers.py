@@ -5,7 +5,7 @@ from typing import Any
 
 from rewrite_engine.dialect import NumberForTensor
 from rewrite_engine.errors import RewriteError, RuleError
-from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
+from rewrite_engine.language.evaluate import Context, Declined
 from rewrite_engine.language.query import Query
 from rewrite_engine.language.rule import Rule
 from rewrite_engine.language.unify import Bindings
@@ -31,9 +31,9 @@ def outputs(
     """Each solution of the rule's conditions, with the values that the roots then equal."""
     found = []
     try:
-        for solution in solve(query.clauses, bindings, context):
+        for solution in query.solve(bindings, context):
             try:
-                output = _checked(evaluate(query.rule.output, solution, context), roots)
+                output = _checked(query.output(solution, context), roots)
             except (Declined, NumberForTensor):
                 continue
             found.append((solution, output))

@@ -120,7 +120,7 @@ class Retracer:
             return
         if (site, number) not in self._fits:
             term = Matched(signature, site.owner)
-            self._fits[site, number] = term, list(match_arguments(site, term, self.context))
+            self._fits[site, number] = term, match_arguments(site, term, self.context)
         term, fits = self._fits[site, number]
         if not fits:
             yield attempt.failed(*_difference(site, term, self.context), index, 0.5)
@@ -240,7 +240,7 @@ def _difference(site: Site, term: Term, context: Context) -> tuple[str, str]:
             value = FUNCTIONS[name].function(term)
         else:
             return f"an argument `{name}`", f"`{term}`"
-        if next(unify(part, value, {}), None) is None:
+        if not unify(part, value, {}):
             return f"`{name}={_spelled(part)}` in `{term.name}`", f"`{name}={show(value)}`"
     return f"the arguments `{_spelled(pattern.args)}`", f"`{term}`"
 

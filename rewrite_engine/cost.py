@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rewrite_engine.errors import OptionError
-from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
-from rewrite_engine.language.matching import Matched, match_site, op_fits
+from rewrite_engine.language.evaluate import Context, Declined
+from rewrite_engine.language.matching import Fit, Matched, op_fits, site_matcher
 from rewrite_engine.language.query import Query
 from rewrite_engine.sizes import hint, product
 from rewrite_engine.terms import OPAQUE, Signature, Term, Value
 
 CostFunction = Callable[[Term], float | None]
+_Match = Callable[[Matched], list[Fit]] | None
 
 NODE_CHARGE = 256.0
 OPERATION_CHARGE = 0.125
@@ -40,7 +41,7 @@ class CostModel:
         self.declared = list(declared)[::-1]
         self.context = context
         self.custom = custom
-        self._by_op: dict[tuple[str, str], list[Query]] = {}
+        self._by_op: dict[tuple[str, str], list[tuple[Query, _Match]]] = {}
         self._known: dict[Signature, float] = {}
 
     def __call__(self, signature: Signature) -> float:
@@ -64,11 +65,14 @@ class CostModel:
                 return float(answer)
         op = signature.op
         if (op.name, op.variant) not in self._by_op:
-            fitting = [q for q in self.declared if op_fits(q.sites[0], op, self.context)]
-            self._by_op[op.name, op.variant] = fitting
-        for query in self._by_op[op.name, op.variant]:
+            self._by_op[op.name, op.variant] = [
+                (query, None if _is_flat_rate(query) else site_matcher(site, op, self.context))
+                for query in self.declared
+                if op_fits(site := query.sites[0], op, self.context)
+            ]
+        for query, match in self._by_op[op.name, op.variant]:
             try:
-                answer = self._declared_price(query, signature)
+                answer = self._declared_price(query, match, signature)
             except Exception as error:
                 raise query.rule.error(f"it raised {error!r} for {signature.term()}") from error
             if answer is not None:
@@ -77,14 +81,13 @@ class CostModel:
                 return float(answer)
         return default_cost(signature.term())
 
-    def _declared_price(self, query: Query, signature: Signature) -> Any:
-        site = query.sites[0]
-        if _is_flat_rate(query):
+    def _declared_price(self, query: Query, match: _Match, signature: Signature) -> Any:
+        if match is None:
             return query.rule.output
-        for matched, _ in match_site(site, Matched(signature, site.holder), self.context):
-            for bindings in solve(query.clauses, matched, self.context):
+        for matched, _ in match(Matched(signature, query.sites[0].holder)):
+            for bindings in query.solve(matched, self.context):
                 try:
-                    return evaluate(query.rule.output, bindings, self.context)
+                    return query.output(bindings, self.context)
                 except Declined:
                     continue
         return None
@@ -98,7 +101,7 @@ def _is_flat_rate(query: Query) -> bool:
 
 
 def _is_cost(answer: Any) -> bool:
-    return isinstance(answer, numbers.Real) and float(answer) >= 0
+    return isinstance(answer, (float, int, numbers.Real)) and float(answer) >= 0
 
 
 def _complaint(answer: Any, signature: Signature) -> str:

@@ -9,14 +9,12 @@ from typing import Any, NamedTuple
 from rewrite_engine.answers import failure
 from rewrite_engine.joins import Joins
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.matching import Hole, Link, Matched, match_site, op_fits
+from rewrite_engine.language.matching import Fit, Hole, Link, Links, Matched, op_fits, site_matcher
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.templates import OWNER, Member, Template, templates
-from rewrite_engine.language.unify import Bindings
+from rewrite_engine.language.unify import INTEGERS, Bindings
 from rewrite_engine.slots import Port, Slot
-from rewrite_engine.terms import Signature, Term, Type, Value
-
-_INTEGERS = frozenset([int])
+from rewrite_engine.terms import Signature, Term, Value
 
 _PARAMETER, _OPERAND, _TENSORS = range(3)
 """What a variable holds: no tensor, one of the op's operands, or tensors in any other way."""
@@ -35,6 +33,16 @@ class _Filler(NamedTuple):
     keys: list[tuple[Callable[[list[Hashable]], Hashable], dict[Hashable, int]]]
     """For each key column: what of a fit it tells apart, and the first fit that gave each."""
     parameters: list[int]
+    places: Sequence[int] = ()
+    """Those of the linked operands."""
+
+
+class _Matcher(NamedTuple):
+    """A template, for ops of one name and variant."""
+
+    template: Template
+    match: Callable[[Matched], list[Fit]]
+    fillers: dict[Hashable, _Filler]
 
 
 class Index:
@@ -48,7 +56,7 @@ class Index:
         self.place = place
         self._templates = templates(tuple(queries))
         self._fits: list[tuple[Bindings, int, Signature]] = []
-        self._by_op: dict[tuple[str, str], list[Template]] = {}
+        self._by_op: dict[tuple[str, str], list[_Matcher]] = {}
         self._fillers: dict[tuple[Site, Hashable], _Filler] = {}
         self._ports: dict[Site, list[Port]] = defaultdict(list)
         self._numbers: dict[Hashable, int] = {}
@@ -56,41 +64,42 @@ class Index:
 
     def add(self, number: int, signature: Signature) -> None:
         op, operands, result = signature
-        fitting = self._by_op.get((op.name, op.variant))
-        if fitting is None:
-            fitting = [t for t in self._templates if op_fits(t.site, op, self.context)]
-            self._by_op[op.name, op.variant] = fitting
-        if not fitting:
+        matchers = self._by_op.get((op.name, op.variant))
+        if matchers is None:
+            matchers = self._by_op[op.name, op.variant] = [
+                _Matcher(template, site_matcher(template.site, op, self.context), {})
+                for template in self._templates
+                if op_fits(template.site, op, self.context)
+            ]
+        if not matchers:
             return
-        term, shape = Matched(signature, OWNER), _shape(result)
-        for template in fitting:
-            site = template.site
+        term, arity, fits = Matched(signature, OWNER), len(operands), self._fits
+        for template, match, fillers in matchers:
             try:
-                fits = match_site(site, term, self.context)
+                found = match(term)
             except Exception as error:
                 rule = template.members[0].query.rule
                 raise failure(error).at(rule, self.place(number)) from error
-            for bindings, links in fits:
-                identities, holds = _identities(bindings.values())
-                is_direct = not links or len(operands) == 1
-                wiring = tuple([link for link, _ in links]), is_direct, holds
-                slot, keys, parameters = self._fillers.get((site, wiring)) or self._new_filler(
-                    template, _Wiring(*wiring)
-                )
+            for bindings, links in found:
+                identities, holds = _identities(map(bindings.__getitem__, template.site.exported))
+                filler = fillers.get((links, arity, holds))
+                if filler is None:
+                    filler = fillers[links, arity, holds] = self._filler(
+                        template, links, arity, holds
+                    )
+                slot, keys, parameters, places = filler
                 identities += (result, number, None)
-                fit = len(self._fits)
-                self._fits.append((bindings, number, signature))
-                row = slot.relation.rows
+                fit, row = len(fits), slot.relation.rows
+                fits.append((bindings, number, signature))
                 row.append(number)
                 for select, known in keys:
                     row.append(known.setdefault(select(identities), fit))
                 for index in parameters:
                     row.append(self._numbers.setdefault(identities[index], len(self._numbers)))
-                slot.shapes[0].add(shape)
-                for position, (_, hole) in enumerate(links, 1):
-                    slot.shapes[position].add(_shape(hole.type))
-                    if not is_direct:
-                        row.append(hole.arity + hole.index)
+                row += places
+                slot.shapes[0].add(len(result.items) or result.shape)
+                for position, (_, index) in enumerate(links, 1):
+                    slot.shapes[position].add(len(operands[index].items) or operands[index].shape)
 
     def fit(self, port: Port, key: int) -> tuple[Bindings, int]:
         """What a site contributes to a match, and the first signature that gave that."""
@@ -109,6 +118,14 @@ class Index:
             bindings[name] = _held_by(term, value, copies) if source in port.tensors else value
         fit = port.fits[key] = bindings, number
         return fit
+
+    def _filler(
+        self, template: Template, links: Links, arity: int, holds: tuple[int, ...]
+    ) -> _Filler:
+        wiring = _Wiring(tuple([link for link, _ in links]), not links or arity == 1, holds)
+        filler = self._fillers.get((template.site, wiring)) or self._new_filler(template, wiring)
+        places = [] if wiring.is_direct else [arity + index for _, index in links]
+        return filler._replace(places=places)
 
     def _new_filler(self, template: Template, wiring: _Wiring) -> _Filler:
         """A query goes to the e-graph only once each of its sites has something to match."""
@@ -165,10 +182,6 @@ def _selection(member: Member, holds: dict[str, int]) -> tuple[int, ...]:
     return root, *sorted([*holds].index(source) for _, source in _exported(member, holds))
 
 
-def _shape(type: Type) -> Hashable:
-    return len(type.items) or type.shape
-
-
 def _identities(values: Any) -> tuple[list[Hashable], tuple[int, ...]]:
     """For each value, what tells it from others, and what it holds."""
     identities: list[Hashable] = []
@@ -181,7 +194,7 @@ def _identities(values: Any) -> tuple[list[Hashable], tuple[int, ...]]:
             is_tensor = isinstance(value, Value)
             identities.append(value if is_tensor else repr(value))
             holds.append(_TENSORS if is_tensor else _PARAMETER)
-        elif _INTEGERS.issuperset(map(type, value)):
+        elif INTEGERS.issuperset(map(type, value)):
             identities.append(value)
             holds.append(_PARAMETER)
         else:

@@ -11,7 +11,15 @@ from rewrite_engine.frontends.check.calls import CallMaker, may_have_several_res
 from rewrite_engine.frontends.check.draws import Draws, Harvest, Style
 from rewrite_engine.frontends.check.running import Computed
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
-from rewrite_engine.language.matching import Hole, Link, Matched, join, match_site, op_fits
+from rewrite_engine.language.matching import (
+    Hole,
+    Links,
+    Matched,
+    exported,
+    join,
+    match_site,
+    op_fits,
+)
 from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var, names, parts, show
 from rewrite_engine.language.patterns import walk as walk_parts
 from rewrite_engine.language.query import Query, Site
@@ -162,15 +170,18 @@ class Search:
         signature = Signature(term.op, tuple([v.type for v in term.operands]), term.type)
         try:
             is_named = op_fits(site, term.op, self.context)
-            fits = (
-                match_site(site, Matched(signature, site.owner), self.context) if is_named else []
-            )
+            matched = Matched(signature, site.owner)
+            fits = match_site(site, matched, self.context) if is_named else []
         except Exception as error:
             return Instance(new.harvest, new.terms, values, fault=str(failure(error)))
         self.random.shuffle(fits)
-        for own, links in fits:
+        for fit, links in fits:
+            own = exported(site, fit)
             bindings = join([state.bindings, own])
-            if bindings is not None and (linked := _linked(site, links, state, new)) is not None:
+            if (
+                bindings is not None
+                and (linked := _linked(site, matched, links, state, new)) is not None
+            ):
                 values |= linked | {name: new.resolve(v) for name, v in own.items()}
                 harvest = state.harvest.plus(self._early_values(depth, values))
                 new = Instance(harvest, new.terms, values, bindings)
@@ -209,12 +220,12 @@ class Search:
 
 
 def _linked(
-    site: Site, links: list[tuple[Link, Hole]], before: Instance, after: Instance
+    site: Site, term: Matched, links: Links, before: Instance, after: Instance
 ) -> dict[str, Any] | None:
     """The tensors that the site shares with others, if each is one tensor throughout."""
     linked: dict[str, Any] = {}
-    for (position, index), hole in links:
-        name, found = site.linked[position], after.resolve(hole)
+    for (position, index), operand in links:
+        name, found = site.linked[position], after.resolve(term.operands[operand])
         if index is None:
             known = linked.setdefault(name, before.values.get(name, found))
         else:

@@ -1,6 +1,8 @@
 """Evaluating a rule's conditions and its output, once the pattern has matched."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +15,8 @@ from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, S
 from rewrite_engine.language.patterns import names as names_in
 from rewrite_engine.language.patterns import normalised as as_tuples
 from rewrite_engine.language.rule import Description, RuleSet
-from rewrite_engine.language.unify import Bindings, unify
-from rewrite_engine.terms import Op, Term, split_operands
+from rewrite_engine.language.unify import Bindings, identity, unify
+from rewrite_engine.terms import Op, Term
 
 MAX_ANSWERS = 256
 """A relation may have endless answers; this many are taken."""
@@ -39,31 +41,31 @@ class Context:
 
     def is_member(self, op: Op, name: str) -> bool:
         """Whether `name` is the op's own, or that of a family it belongs to."""
-        if name == op.name:
-            return True
-        if name != DESCRIBED and name not in self.rules.families and name not in self.dialect.tags:
-            return False
-        key = ("member", op.name, op.variant, name)
-        if key not in self.memo:
-            self.memo[key] = self._is_in_family(op, name)
-        return bool(self.memo[key])
+        return name in self.names_of(op)
 
-    def _is_in_family(self, op: Op, name: str) -> bool:
-        if name == DESCRIBED:
-            return any(description.roles for description in self.descriptions(op))
-        if name in self.dialect.tags and self.dialect.has_tag(op, name):
-            return True
-        members = self.rules.families.get(name, ())
-        inner = {DESCRIBED, *self.rules.families, *self.dialect.tags}.intersection(members)
-        return op.name in members or any(self.is_member(op, family) for family in inner)
+    def names_of(self, op: Op) -> set[str]:
+        key = ("names", op.name, op.variant)
+        if key not in self.memo:
+            names = {op.name, *[tag for tag in self.dialect.tags if self.dialect.has_tag(op, tag)]}
+            self._add_families(names)
+            self.memo[key] = names
+            if any(description.roles for description in self.descriptions(op)):
+                names.add(DESCRIBED)
+                self._add_families(names)
+        return self.memo[key]  # type: ignore[no-any-return]
+
+    def _add_families(self, names: set[str]) -> None:
+        families = self.rules.families.items()
+        while more := [f for f, own in families if f not in names and not names.isdisjoint(own)]:
+            names.update(more)
 
     def descriptions(self, op: Op) -> list[Description]:
         """The op's own descriptions, then those of its families."""
         key = ("descriptions", op.name, op.variant)
         if key not in self.memo:
-            declared = self.rules.descriptions
+            declared, names = self.rules.descriptions, self.names_of(op)
             families = dict.fromkeys([*self.rules.families, *self.dialect.tags])
-            inherited = [f for f in families if f in declared and self.is_member(op, f)]
+            inherited = [f for f in families if f in declared and f in names]
             self.memo[key] = [d for name in [op.name, *inherited] for d in declared.get(name, ())]
         return self.memo[key]  # type: ignore[no-any-return]
 
@@ -73,66 +75,103 @@ class Context:
         for description in self.descriptions(term.op):
             roles = description.roles
             if not roles or ANY_TENSOR in roles or all(name in roles for name in tensors):
-                arguments = dict.fromkeys(names_in(description.clauses)) | term.arguments
-                for _ in solve(description.clauses, arguments, self):
+                unset, conditions = _conditions(description)
+                for _ in conditions(unset | term.arguments, self):
                     return description if roles else None
         return None
 
 
+Evaluator = Callable[[Bindings, Context], Any]
+Solver = Callable[[Bindings, Context], Iterable[Bindings]]
+
+_NEEDS_WORK = frozenset([type(None), list, tuple, OpPattern])
+
+
 def evaluate(expression: Any, bindings: Bindings, context: Context) -> Any:
+    return evaluator(expression)(bindings, context)
+
+
+def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Iterable[Bindings]:
+    """Every extension of `bindings` under which all the clauses hold."""
+    return solver(clauses)(bindings, context)
+
+
+def evaluator(expression: Any) -> Evaluator:
+    """`evaluate`, with the walk over the expression done ahead."""
     kind = type(expression)
     if kind is Var:
-        return bindings[expression.name]
+        name = expression.name
+        return lambda bindings, _: bindings[name]
     if kind is Call:
-        return _compiled(expression)(bindings, context)
+        return _caller(expression)
     if kind is OpPattern:
-        return _build(expression, bindings, context)
+        return _builder(expression)
     if kind is tuple:
-        return tuple(_items(expression, bindings, context))
+        return _lister(expression)
     if kind is Each:
-        scopes = (
-            {**bindings, expression.variable: item}
-            for item in evaluate(expression.items, bindings, context)
+        body, items = evaluator(expression.body), evaluator(expression.items)
+        return lambda bindings, context: tuple(
+            [
+                body({**bindings, expression.variable: item}, context)
+                for item in items(bindings, context)
+            ]
         )
-        return tuple([evaluate(expression.body, scope, context) for scope in scopes])
-    return expression
+    return lambda _, __: expression
 
 
-_Evaluator = Callable[[Bindings, Context], Any]
+def _lister(expressions: Sequence[Any]) -> Evaluator:
+    if len(expressions) > 1 and all(type(expression) is Var for expression in expressions):
+        select = operator.itemgetter(*[variable.name for variable in expressions])
+        return lambda bindings, _: select(bindings)
+    parts = [(type(e) is Star, evaluator(e.item if type(e) is Star else e)) for e in expressions]
+
+    def listed(bindings: Bindings, context: Context) -> tuple[Any, ...]:
+        items: list[Any] = []
+        for is_starred, part in parts:
+            if is_starred:
+                items.extend(part(bindings, context))
+            else:
+                items.append(part(bindings, context))
+        return tuple(items)
+
+    return listed
+
+
+def _arguments(call: Call | OpPattern) -> Evaluator:
+    args = _lister(call.args)
+    kwargs = {name: evaluator(value) for name, value in call.kwargs.items()}
+    return lambda bindings, context: (
+        args(bindings, context),
+        kwargs and {name: value(bindings, context) for name, value in kwargs.items()},
+    )
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _compiled(call: Call) -> _Evaluator:
-    """Conditions run for every signature, so the walk over their parts is done ahead."""
+def _caller(call: Call) -> Evaluator:
     function, needs_context = call.function, hasattr(call.function, "needs_context")
     is_simple = not (needs_context or call.kwargs or Star in map(type, call.args))
     count = len(call.args) if is_simple else None
-    first, second, *_ = map(_evaluator, (*call.args, None, None))
+    name = call.args[0].name if count == 1 and type(call.args[0]) is Var else None
+    first, second, *_ = map(evaluator, (*call.args, None, None))
+    arguments = _arguments(call)
 
     def run(bindings: Bindings, context: Context) -> Any:
-        if count == 1:
+        if name is not None:
+            result = function(bindings[name])
+        elif count == 1:
             result = function(first(bindings, context))
         elif count == 2:
             result = function(first(bindings, context), second(bindings, context))
         else:
-            args, kwargs = _arguments(call, bindings, context)
+            args, kwargs = arguments(bindings, context)
             result = function(*[context] * needs_context, *args, **kwargs)
-        if type(result) is bool:
+        if type(result) not in _NEEDS_WORK:
             return result
         if result is None:
             raise Declined
         return _built(as_tuples(result) if type(result) is list else result, bindings, context)
 
     return run
-
-
-def _evaluator(expression: Any) -> _Evaluator:
-    if type(expression) is Var:
-        name = expression.name
-        return lambda bindings, _: bindings[name]
-    if type(expression) is Call:
-        return _compiled(expression)
-    return functools.partial(evaluate, expression)
 
 
 def _built(result: Any, bindings: Bindings, context: Context) -> Any:
@@ -142,29 +181,16 @@ def _built(result: Any, bindings: Bindings, context: Context) -> Any:
     return result
 
 
-def _items(expressions: Sequence[Any], bindings: Bindings, context: Context) -> list[Any]:
-    items = []
-    for expression in expressions:
-        if type(expression) is Var:
-            items.append(bindings[expression.name])
-        elif type(expression) is Star:
-            items.extend(evaluate(expression.item, bindings, context))
-        else:
-            items.append(evaluate(expression, bindings, context))
-    return items
+def _builder(pattern: OpPattern) -> Evaluator:
+    arguments = _arguments(pattern)
 
-
-def _arguments(
-    call: Call | OpPattern, bindings: Bindings, context: Context
-) -> tuple[list[Any], dict[str, Any]]:
-    kwargs = call.kwargs and {k: evaluate(v, bindings, context) for k, v in call.kwargs.items()}
-    return _items(call.args, bindings, context), kwargs
-
-
-def _build(pattern: OpPattern, bindings: Bindings, context: Context) -> Term:
-    args, kwargs = _arguments(pattern, bindings, context)
-    op = bindings[pattern.op.name] if isinstance(pattern.op, Var) else pattern.op
-    if isinstance(op, Term):
+    def build(bindings: Bindings, context: Context) -> Term:
+        args, kwargs = arguments(bindings, context)
+        op = bindings[pattern.op.name] if isinstance(pattern.op, Var) else pattern.op
+        if not isinstance(op, Term):
+            if (name := context.dialect.op_name(op)) is None:
+                raise IllTyped(f"{op!r} is no op")
+            return context.dialect.build(name, args, kwargs)
         if Star in map(type, pattern.args):
             # As in a pattern, starred arguments are the tensors alone.
             if len(args) != len(op.operands):
@@ -172,49 +198,60 @@ def _build(pattern: OpPattern, bindings: Bindings, context: Context) -> Term:
             return context.dialect.build(op.name, (), op.op.arguments(args) | kwargs, like=op.op)
         carried = dict(list(op.arguments.items())[len(args) :])
         return context.dialect.build(op.name, args, carried | kwargs, like=op.op)
-    name = context.dialect.op_name(op)
-    if name is None:
-        raise IllTyped(f"{op!r} is no op")
-    return context.dialect.build(name, args, kwargs)
+
+    return build
 
 
-def solve(clauses: Sequence[Any], bindings: Bindings, context: Context) -> Iterable[Bindings]:
-    """Every extension of `bindings` under which all the clauses hold."""
-    try:
-        for index, clause in enumerate(clauses):
-            if type(clause) is Let:
-                found = [
-                    *unify(clause.pattern, evaluate(clause.value, bindings, context), bindings)
-                ]
-            elif type(clause) is Goal:
-                found = _answers(clause, bindings, context)
-            elif evaluate(clause, bindings, context):
-                continue
-            else:
-                return ()
-            rest = clauses[index + 1 :]
-            return (more for solution in found for more in solve(rest, solution, context))
-    except Declined:
-        return ()
-    return (bindings,)
+def solver(clauses: Sequence[Any]) -> Solver:
+    """`solve`, with the walk over the clauses done ahead."""
+    tests = list(map(evaluator, itertools.takewhile(lambda c: type(c) not in (Let, Goal), clauses)))
+    extend = rest = None
+    if others := clauses[len(tests) :]:
+        extend = _goal(others[0]) if type(others[0]) is Goal else _let(others[0])
+        rest = solver(others[1:]) if others[1:] else None
+
+    def solutions(bindings: Bindings, context: Context) -> Iterable[Bindings]:
+        try:
+            for test in tests:
+                if not test(bindings, context):
+                    return ()
+            found = (bindings,) if extend is None else extend(bindings, context)
+        except Declined:
+            return ()
+        return found if rest is None else (more for one in found for more in rest(one, context))
+
+    return solutions
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _logic_variables(goal: Goal) -> dict[str, Any]:
-    return {name: unification.var(name) for name in names_in(goal)}
+def _conditions(description: Description) -> tuple[Bindings, Solver]:
+    return dict.fromkeys(names_in(description.clauses)), solver(description.clauses)
 
 
-def _answers(goal: Goal, bindings: Bindings, context: Context) -> list[Bindings]:
-    unknown = {name: var for name, var in _logic_variables(goal).items() if name not in bindings}
-    known = [bindings[name] for name in _logic_variables(goal) if name in bindings]
-    key = (goal, (*unknown,), repr(known), split_operands({"": known})[1])
-    if key not in context.memo:
-        args, kwargs = _arguments(goal, bindings | unknown, context)
-        found = kanren.run(MAX_ANSWERS, (*unknown.values(),), goal.function(*args, **kwargs))
-        context.memo[key] = [
-            as_tuples(row) for row in found if not any(map(unification.isvar, row))
+def _let(clause: Let) -> Solver:
+    value = evaluator(clause.value)
+    return lambda bindings, context: unify(clause.pattern, value(bindings, context), bindings)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _goal(goal: Goal) -> Solver:
+    variables = {name: unification.var(name) for name in names_in(goal)}
+    arguments = _arguments(goal)
+
+    def answers(bindings: Bindings, context: Context) -> list[Bindings]:
+        known = tuple([bindings[name] for name in variables if name in bindings])
+        unknown = tuple([name for name in variables if name not in bindings])
+        key = goal, unknown, identity(known)
+        if key not in context.memo:
+            args, kwargs = arguments(variables | bindings, context)
+            wanted = tuple(map(variables.__getitem__, unknown))
+            found = kanren.run(MAX_ANSWERS, wanted, goal.function(*args, **kwargs))
+            context.memo[key] = [
+                as_tuples(row) for row in found if not any(map(unification.isvar, row))
+            ]
+        return [
+            bindings | {n: _built(v, bindings, context) for n, v in zip(unknown, row, strict=True)}
+            for row in context.memo[key]
         ]
-    return [
-        bindings | {n: _built(v, bindings, context) for n, v in zip(unknown, row, strict=True)}
-        for row in context.memo[key]
-    ]
+
+    return answers

@@ -1,10 +1,10 @@
 """Matching one site of a query against one signature, and joining the sites' results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rewrite_engine.dialect import REQUIRED
-from rewrite_engine.language.evaluate import Context, solve
+from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import Star, Var
 from rewrite_engine.language.query import Site
 from rewrite_engine.language.registry import FUNCTIONS
@@ -46,7 +46,10 @@ Link = tuple[int, int | None]
 """A position among a site's linked variables and, if that one holds a list, in the list."""
 
 
-Fit = tuple[Bindings, list[tuple[Link, Hole]]]
+Links = tuple[tuple[Link, int], ...]
+"""Each with the index of the operand that stands there."""
+
+Fit = tuple[Bindings, Links]
 """One way in which a site matches a signature: what it binds, and its linked operands, each of
 which must be the same e-class as every other bearer of its name."""
 
@@ -55,7 +58,7 @@ def op_fits(site: Site, op: Op, context: Context) -> bool:
     """Whether the op's name allows a match."""
     step = site.pattern.step
     if step is None:
-        return any(context.is_member(op, name) for name in site.pattern.op)
+        return not context.names_of(op).isdisjoint(site.pattern.op)
     if step.op is None:
         return step.predicate is not None
     name = context.dialect.op_name(step.op) or str(step.op)
@@ -64,46 +67,75 @@ def op_fits(site: Site, op: Op, context: Context) -> bool:
 
 def match_site(site: Site, term: Matched, context: Context) -> list[Fit]:
     """`term` must have the site's `holder` as its owner."""
-    fits = []
-    for bindings in match_arguments(site, term, context):
-        bindings[site.owner] = term
-        links = _links(site, bindings) if site.linked else []
-        if links is None:
-            continue
-        for solution in solve(site.clauses, bindings, context) if site.clauses else (bindings,):
-            exported = {}
-            for name in site.exported:
-                if type(value := solution[name]) is not Hole or name not in site.borrowed:
-                    exported[name] = value
-            fits.append((exported, links))
+    return site_matcher(site, term.op, context)(term)
+
+
+def site_matcher(site: Site, op: Op, context: Context) -> Callable[[Matched], list[Fit]]:
+    """`match_site`, for any term with this op's name and variant."""
+    match = _argument_matcher(site, op, context)
+    owner, solve = site.owner, site.solve if site.clauses else None
+
+    def fits(term: Matched) -> list[Fit]:
+        found = []
+        for bindings in match(term):
+            bindings[owner] = term
+            if (links := _links(site, bindings) if site.linked else ()) is not None:
+                for solution in solve(bindings, context) if solve else (bindings,):
+                    found.append((solution, links))
+        return found
+
     return fits
 
 
+def exported(site: Site, bindings: Bindings) -> Bindings:
+    """What the rest of the rule takes from a fit."""
+    return {
+        name: bindings[name]
+        for name in site.exported
+        if type(bindings[name]) is not Hole or name not in site.borrowed
+    }
+
+
 def match_arguments(site: Site, term: Term, context: Context) -> list[Bindings]:
-    pattern = site.pattern
+    return _argument_matcher(site, term.op, context)(term)
+
+
+def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], list[Bindings]]:
+    pattern, plain = site.pattern, site.plain_args
     if pattern.step is not None:
-        return list(_match_step(site, term, context))
-    arguments = term.arguments
-    if site.plain_args is not None and term.op.name not in context.rules.commutative:
-        if len(arguments) < len(site.plain_args):
-            return []
-        found = [dict(zip(site.plain_args, arguments.values()))]  # noqa: B905 (a keyword is slow)
-    elif Star in map(type, pattern.args):
-        found = list(unify_items(pattern.args, term.operands, {}))
-    else:
-        found = list(_match_positions(pattern.args, term, context))
-    is_complete = site.plain_args and len(site.plain_args) == len(arguments) and not term.op.notes
-    if not (pattern.is_open or is_complete) and unmentioned(site, term, context):
-        return []
-    for name, wanted in pattern.kwargs.items():
-        if name in arguments:
-            value, wanted = arguments[name], context.dialect.literal(term, name, wanted)
-        elif name in FUNCTIONS and name not in _schema_names(term.name, context):
-            value = FUNCTIONS[name].function(term)
+        return lambda term: list(_match_step(site, term, context))
+    properties = {name: FUNCTIONS.get(name) for name in pattern.kwargs if name not in op.params}
+    if any(
+        not entry or name in _schema_names(op.name, context) for name, entry in properties.items()
+    ):
+        return lambda _: []
+    if plain is not None and len(op.params) < len(plain):
+        return lambda _: []
+    names = plain if op.name not in context.rules.commutative else None
+    has_star = Star in map(type, pattern.args)
+    mentions_all = plain is not None and len(plain) == len(op.params)
+
+    def match(term: Term) -> list[Bindings]:
+        if names is not None:
+            found = [dict(zip(names, term.arguments.values()))]  # noqa: B905 (a keyword is slow)
+        elif has_star:
+            found = unify_items(pattern.args, term.operands, {})
         else:
+            found = list(_match_positions(pattern.args, term, context))
+        is_complete = pattern.is_open or (mentions_all and not term.op.notes)
+        if not is_complete and unmentioned(site, term, context):
             return []
-        found = [more for bindings in found for more in unify(wanted, value, bindings)]
-    return found
+        for name, wanted in pattern.kwargs.items():
+            if entry := properties.get(name):
+                value = entry.function(term)
+            else:
+                value, wanted = term[name], context.dialect.literal(term, name, wanted)
+            earlier, found = found, []
+            for bindings in earlier:
+                found += unify(wanted, value, bindings)
+        return found
+
+    return match
 
 
 def _schema_names(op: str, context: Context) -> Any:
@@ -179,23 +211,23 @@ def _match_step(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
         yield from unify(site.pattern.args[0], operand, {})
 
 
-def _links(site: Site, bindings: Bindings) -> list[tuple[Link, Hole]] | None:
+def _links(site: Site, bindings: Bindings) -> Links | None:
     if len(site.linked) == 1 and not site.twins and type(one := bindings[site.linked[0]]) is Hole:
-        return [((0, None), one)]
+        return (((0, None), one.index),)
     values = list(enumerate(map(bindings.__getitem__, site.linked)))
     for name, alias in site.twins:
         if not _may_be_one(bindings[name], bindings[alias]):
             return None
         values.append((site.linked.index(name), bindings[alias]))
-    links: list[tuple[Link, Hole]] = []
+    links: list[tuple[Link, int]] = []
     for position, value in values:
         if type(value) is Hole:
-            links.append(((position, None), value))
+            links.append(((position, None), value.index))
         elif site.linked[position] in site.nested:
             return None
         elif type(value) is tuple:
-            links += [((position, i), item) for i, item in enumerate(value) if type(item) is Hole]
-    return links
+            links += [((position, i), v.index) for i, v in enumerate(value) if type(v) is Hole]
+    return tuple(links)
 
 
 def _may_be_one(a: Any, b: Any) -> bool:
@@ -209,11 +241,10 @@ def _may_be_one(a: Any, b: Any) -> bool:
 
 def join(parts: Sequence[Bindings]) -> Bindings | None:
     """The bindings of a whole match, if its sites agree on the variables that they share."""
-    bindings = dict(parts[0])
+    bindings = parts[0]
     for part in parts[1:]:
-        for name, value in part.items():
-            if name not in bindings:
-                bindings[name] = value
-            elif not _may_be_one(bindings[name], value):
+        for name in part:
+            if name in bindings and not _may_be_one(bindings[name], part[name]):
                 return None
+        bindings = part | bindings
     return bindings

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewrite_engine.language.checks import SINGLE_USER
+from rewrite_engine.language.evaluate import Evaluator, Solver, evaluator, solver
 from rewrite_engine.language.patterns import (
     WILDCARD,
     Call,
@@ -56,6 +57,10 @@ class Site:
     plain_args: tuple[str, ...] | None = None
     """The positional arguments, if all are bare variables."""
 
+    @functools.cached_property
+    def solve(self) -> Solver:
+        return solver(self.clauses)
+
 
 @dataclass(eq=False)
 class Query:
@@ -63,6 +68,14 @@ class Query:
     sites: list[Site]
     roots: list[str]
     clauses: list[Any]
+
+    @functools.cached_property
+    def solve(self) -> Solver:
+        return solver(self.clauses)
+
+    @functools.cached_property
+    def output(self) -> Evaluator:
+        return evaluator(self.rule.output)
 
     @functools.cached_property
     def owners(self) -> list[str]:

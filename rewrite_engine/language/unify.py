@@ -1,6 +1,6 @@
 """Unifying the arguments of a pattern with the arguments of an op."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import unification
@@ -10,14 +10,25 @@ from rewrite_engine.terms import Value
 
 Bindings = dict[str, Any]
 
+INTEGERS = frozenset([int])
+
 
 def same(a: Any, b: Any) -> bool:
     """Equality as a parameter: 1, 1.0 and True differ, and so do 0.0 and -0.0."""
-    if isinstance(a, Value) or isinstance(b, Value):
-        return a is b
+    if a is b:
+        return True
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(same, a, b))
-    return a is b or repr(a) == repr(b)
+    return not (isinstance(a, Value) or isinstance(b, Value)) and repr(a) == repr(b)
+
+
+def identity(value: Any) -> Hashable:
+    """Equal for values that are the `same`."""
+    if not isinstance(value, tuple | list):
+        return value if isinstance(value, Value) else repr(value)
+    if type(value) is tuple and INTEGERS.issuperset(map(type, value)):
+        return value
+    return type(value), *map(identity, value)
 
 
 class _Exact:
@@ -53,51 +64,59 @@ def bind(variable: Var, value: Any, bindings: Bindings) -> Bindings | None:
     return {**bindings, variable.name: value}
 
 
-def unify(pattern: Any, value: Any, bindings: Bindings) -> Iterator[Bindings]:
+def unify(pattern: Any, value: Any, bindings: Bindings) -> list[Bindings]:
     """Every way to extend `bindings` so that the pattern is the value. Stars allow several."""
     if isinstance(pattern, Var):
-        if (bound := bind(pattern, value, bindings)) is not None:
-            yield bound
-    elif type(pattern) is not tuple:
-        if same(pattern, value):
-            yield bindings
-    elif type(value) is tuple:
-        if any(isinstance(part, Star) or _is_constrained(part) for part in walk(pattern)):
-            yield from unify_items(pattern, value, bindings)
-        else:
-            yield from _unify_structure(pattern, value, bindings)
+        return [] if (bound := bind(pattern, value, bindings)) is None else [bound]
+    if type(pattern) is not tuple:
+        return [bindings] if same(pattern, value) else []
+    if type(value) is not tuple:
+        return []
+    is_flat = tuple not in map(type, pattern)
+    if is_flat or any(isinstance(part, Star) or _is_constrained(part) for part in walk(pattern)):
+        return unify_items(pattern, value, bindings)
+    return _unify_structure(pattern, value, bindings)
 
 
 def _is_constrained(part: Any) -> bool:
     return isinstance(part, Var) and part.is_constrained
 
 
-def _unify_structure(pattern: Any, value: Any, bindings: Bindings) -> Iterator[Bindings]:
+def _unify_structure(pattern: Any, value: Any, bindings: Bindings) -> list[Bindings]:
     logic = {variable.name: unification.var(variable.name) for variable in variables(pattern)}
     known = {logic[name]: _to_logic(bindings[name]) for name in logic if name in bindings}
     found = unification.unify(_to_logic(pattern), _to_logic(value), known)
-    if found is not False:
-        yield bindings | {name: _from_logic(found[variable]) for name, variable in logic.items()}
+    if found is False:
+        return []
+    return [bindings | {name: _from_logic(found[variable]) for name, variable in logic.items()}]
 
 
 def unify_items(
-    patterns: Sequence[Any], values: Sequence[Any], bindings: Bindings, start: int = 0
-) -> Iterator[Bindings]:
-    """Unifies `patterns` with `values[start:]`."""
-    if not patterns:
-        if start == len(values):
-            yield bindings
-        return
-    first, rest = patterns[0], patterns[1:]
-    if not isinstance(first, Star):
-        if start < len(values):
-            for bound in unify(first, values[start], bindings):
-                yield from unify_items(rest, values, bound, start + 1)
-        return
-    latest = len(values) - sum(not isinstance(pattern, Star) for pattern in rest)
-    earliest = start if any(isinstance(pattern, Star) for pattern in rest) else max(start, latest)
-    for end in range(earliest, latest + 1):
-        # A wildcard takes no slice, which keeps a search of a long list linear.
-        taken = () if first.item.name == WILDCARD else tuple(values[start:end])
-        if (starred := bind(first.item, taken, bindings)) is not None:
-            yield from unify_items(rest, values, starred, end)
+    patterns: Sequence[Any], values: Sequence[Any], bindings: Bindings
+) -> list[Bindings]:
+    stars = [*map(type, patterns)].count(Star)
+    spare = len(values) - len(patterns) + stars
+    if spare < 0 or (spare and not stars):
+        return []
+    # Each partial match, with how many values its stars have taken.
+    partial = [(bindings, 0)]
+    place = 0
+    for pattern in patterns:
+        extended = []
+        if type(pattern) is Star:
+            stars -= 1
+            for bound, taken in partial:
+                for total in range(taken if stars else spare, spare + 1):
+                    # A wildcard takes no slice, which keeps a search of a long list linear.
+                    if pattern.item.name == WILDCARD and not pattern.item.is_constrained:
+                        extended.append((bound, total))
+                    else:
+                        items = tuple(values[place + taken : place + total])
+                        extended += [(more, total) for more in unify(pattern.item, items, bound)]
+        else:
+            for bound, taken in partial:
+                for more in unify(pattern, values[place + taken], bound):
+                    extended.append((more, taken))
+            place += 1
+        partial = extended
+    return [bound for bound, _ in partial]
