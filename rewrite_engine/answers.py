@@ -48,8 +48,8 @@ def _checked(output: Any, roots: Sequence[Type]) -> tuple[Value, ...]:
     values = output if type(output) is tuple else (output,)
     if len(values) != len(roots):
         raise RuleFailed(f"it gave {len(values)} values for {len(roots)} matched")
-    for value, root in zip(values, roots, strict=True):
-        if not isinstance(value, Value):
+    for position, root in enumerate(roots):
+        if not isinstance(value := values[position], Value):
             raise RuleFailed(f"it gave {value!r}, which is no term, in place of {root}")
         if value.type != root and not value.type.agrees_with(root):
             # Two spellings of a symbolic size may or may not be equal.

@@ -9,7 +9,6 @@ what is kept.
 import contextlib
 import itertools
 import os
-import re
 import tempfile
 import threading
 from collections import defaultdict
@@ -24,7 +23,6 @@ _MOST_KEPT = 400
 """Declarations. Every search pays for a copy of each."""
 _MOST_NUMBERS = 20_000
 _SHARED_MEMORY = "/dev/shm"
-_INTEGER = re.compile(r"(?<= )-?\d+")
 _NOWHERE = bindings.RustSpan("", 0, 0)
 
 _idle: dict[threading.Thread, "Database"] = {}
@@ -79,10 +77,11 @@ class Database:
         size: int = self._ask(f"(print-size {table})").size
         return size
 
-    def integers(self, table: str) -> list[int]:
-        """All that a table of integers holds, row after row."""
-        text = str(self._ask(f"(print-function {table} {2**31})"))
-        return list(map(int, _INTEGER.findall(text)))
+    def rows(self, table: str, width: int) -> list[tuple[int, ...]]:
+        """All that a table of integers holds."""
+        text = str(self._ask(f"(print-function {table} {2**31} :mode csv)"))
+        integers = map(int, text.replace(f"{table},", "").replace(",", " ").split())
+        return list(zip(*[integers] * width, strict=True))
 
     def tables(self) -> Any:
         return self._egglog.freeze().functions

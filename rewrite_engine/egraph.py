@@ -114,22 +114,21 @@ class EGraph:
         self._joining: dict[str | int, list[str]] = defaultdict(list)
         """By phase: the rules that are not in its ruleset yet."""
         self._ruleset_numbers = itertools.count()
+        self._uncounted: list[int] = []
         self._conversion = self.relation("conversion", 2)
-        # A conversion of an e-class into itself tells no rule anything.
-        idle = f"(= a (Node s a)) {self._conversion('s', 'kind')}"
-        self.add_rule(UPKEEP, idle, "(subsume (Node s a))")
+        self._may_loop = self.relation("loop", 1)
 
     def relation(self, name: Hashable, width: int) -> Relation:
         padding = -(1 + width) % _WIDTH_STEP
         table = f"rows{1 + width + padding}_"
-        self.declare(f"(relation {table} ({'i64 ' * (1 + width + padding)}))")
+        self.declare_table(table, ["i64"] * (1 + width + padding))
         relation = Relation(table, self.number(name), padding)
-        line = b"%d" % relation.number + b"\t%d" * width + b"\t0" * padding + b"\n"
+        line = b"%d" % relation.number + b"\t%d" * width + b"\t0" * padding + b"\t()\n"
         self._relations.append((relation, width, line))
         return relation
 
     def declare_table(self, name: str, sorts: list[str]) -> None:
-        """A table that only rules fill. egglog compiles these twice as fast as a `relation`."""
+        """egglog compiles these twice as fast as a `relation`, and fills them faster too."""
         self.declare(f"(function {name} ({' '.join(sorts)}) Unit :no-merge)")
 
     def add_rule(self, phase: str | int | None, body: str, actions: str) -> str:
@@ -152,14 +151,19 @@ class EGraph:
             self.add_rule(APPLY, question, f"(delete {question})")
         return inserting(f"(asked{width}_ {' '.join(key)})")
 
-    def add_conversion(self, signature: int, kind: int, source: Hashable) -> None:
+    def add_conversion(self, signature: int, kind: int, source: Hashable, may_loop: bool) -> None:
         """A value with too many conversions of one kind is hidden from rules, in all its layouts.
 
         Counting them is dear, and waits until so many have one `source`: their operand's shape.
         """
-        self._conversion.rows.extend((signature, kind))
+        if may_loop:
+            # A conversion of an e-class into itself tells no rule anything.
+            self._may_loop.rows.append(signature)
+            self.add_rule(UPKEEP, f"(= a (Node s a)) {self._may_loop('s')}", "(subsume (Node s a))")
+        (self._conversion.rows if self._crowding else self._uncounted).extend((signature, kind))
         self._conversions[kind, source] += 1
         if self._conversions[kind, source] > self._layouts and not self._crowding:
+            self._conversion.rows.extend(self._uncounted)
             self.declare(_CROWDING_TABLES)
             too_many = f"(= all (conversions kind a)) (> (set-length all) {self._layouts})"
             self._crowding = self.add_rule(UPKEEP, too_many, inserting("(crowded a)"))
@@ -179,8 +183,7 @@ class EGraph:
         questions: list[tuple[int, ...]] = []
         for width, rule in self._asking.items():
             if matches.get(rule):
-                integers = iter(self._database.integers(f"question{width}_"))
-                questions += zip(*[integers] * width, strict=True)
+                questions += self._database.rows(f"question{width}_", width)
         size = self._database.size("Node")
         return Step(changed, size, matches, questions, bool(matches.get(self._crowding)))
 

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from rewrite_engine.answers import failure
 from rewrite_engine.joins import Joins
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.matching import Fit, Hole, Link, Links, Matched, op_fits, site_matcher
+from rewrite_engine.language.matching import (
+    Fit,
+    Hole,
+    Link,
+    Links,
+    Matched,
+    join,
+    op_fits,
+    site_matcher,
+)
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.templates import OWNER, Member, Template, templates
 from rewrite_engine.language.unify import INTEGERS, Bindings
@@ -101,10 +110,17 @@ class Index:
                 for position, (_, index) in enumerate(links, 1):
                     slot.shapes[position].add(len(operands[index].items) or operands[index].shape)
 
-    def fit(self, port: Port, key: int) -> tuple[Bindings, int]:
+    def match(self, ports: Sequence[Port], key: Sequence[int]) -> tuple[Bindings | None, list[int]]:
+        """The bindings, if the sites agree on them, and a signature for each site."""
+        parts, signatures = [], []
+        for position, port in enumerate(ports):
+            bindings, number = port.fits.get(key[position]) or self._fit(port, key[position])
+            parts.append(bindings)
+            signatures.append(number)
+        return join(parts), signatures
+
+    def _fit(self, port: Port, key: int) -> tuple[Bindings, int]:
         """What a site contributes to a match, and the first signature that gave that."""
-        if key in port.fits:
-            return port.fits[key]
         shared, number, signature = self._fits[key]
         bindings = {}
         if port.tensors:

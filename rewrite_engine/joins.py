@@ -41,7 +41,6 @@ class Search(NamedTuple):
 
     query: Query
     ports: Sequence[Port]
-    order: int
     hits: str
     """The table of its matches, whose first columns are its key."""
     counter: str
@@ -68,7 +67,7 @@ class Joins:
         self.graph = graph
         self.nodes = nodes
         self.searches: dict[int, Search] = {}
-        """By the number with which their questions begin."""
+        """By the number with which their questions begin, in the order in which they began."""
         self._fillers: dict[Hashable, str] = {}
         """By table: the egglog rule that fills it."""
         self._waiting: dict[Hashable, list[_Unfinished]] = defaultdict(list)
@@ -192,7 +191,7 @@ class Joins:
         actions = f"{inserting(str(hit))} {self.egraph.asking([str(number), *key])}"
         hits = str(_Atom(hit.table, (*key, *columns)))
         counter = self._add_rule(atoms, actions)
-        self.searches[number] = Search(query, ports, len(self.searches), hits, counter)
+        self.searches[number] = Search(query, ports, hits, counter)
 
     def _add_rule(self, atoms: list[_Atom], actions: str) -> str:
         stage = max(atom.stage for atom in atoms)
@@ -201,7 +200,7 @@ class Joins:
     def withdraw(self, rule: str) -> None:
         """Forgets the rule's matches that are not applied yet, and all that it finds from now."""
         self._withdrawn.add(rule)
-        for query, _, _, hits, _ in self.searches.values():
+        for query, _, hits, _ in self.searches.values():
             if query.rule.name == rule:
                 self.egraph.run_once(self.egraph.add_rule(ASK, hits, f"(delete {hits})"))
 

@@ -1,9 +1,11 @@
 """Growing the e-graph: egglog finds and applies matches, and Python answers each key once."""
 
+import itertools
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import NamedTuple
 
 from rewrite_engine.answers import RuleFailed, outputs
@@ -13,7 +15,6 @@ from rewrite_engine.encoding import Encoder, load_graph
 from rewrite_engine.index import Index
 from rewrite_engine.joins import Joins, Search
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.matching import join
 from rewrite_engine.language.query import Query
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value, record
@@ -128,13 +129,18 @@ class _Search:
                 return
             result.iterations += bool(pending)
             self.stop_prolific_rules(pending, room=node_limit - step.size)
-            # In an order of our own, since the numbers of the searches depend on earlier calls.
-            searches = self.joins.searches
-            for number, *key in sorted(step.questions, key=lambda q: (searches[q[0]].order, q)):
-                if time.monotonic() > deadline:
-                    break
-                self.answer(searches[number], key)
+            self.answer_all(step.questions, deadline)
         result.stop_reason = StopReason.TIME_LIMIT
+
+    def answer_all(self, questions: list[tuple[int, ...]], deadline: float) -> None:
+        """In an order of our own, since the numbers of the searches depend on earlier calls."""
+        asked = {n: [*own] for n, own in itertools.groupby(sorted(questions), itemgetter(0))}
+        for number, search in self.joins.searches.items():
+            if number in asked and search.query.rule.name not in self.result.stopped_rules:
+                for question in asked[number]:
+                    if time.monotonic() > deadline:
+                        return
+                    self.answer(search, question[1 : 1 + len(search.ports)])
 
     def count_matches(self, step: Step) -> Counter[str]:
         pending: Counter[str] = Counter()
@@ -164,26 +170,24 @@ class _Search:
             if self.indexed == len(signatures):
                 self.joins.start_queries()
                 return True
-            op, operands, _ = signature = signatures[self.indexed]
+            op, operands, type = signature = signatures[self.indexed]
             if op.variant != OPAQUE:
                 if (kind := self.conversion_kinds.get(op.name)) is not None:
                     source = tuple([operand.shape for operand in operands])
-                    self.egraph.add_conversion(self.indexed, kind, source)
+                    self.egraph.add_conversion(self.indexed, kind, source, type.shape in source)
                 self.index.add(self.indexed, signature)
             self.indexed += 1
         return False
 
-    def answer(self, search: Search, key: list[int]) -> None:
-        query, ports, _, hits, _ = search
-        del key[len(ports) :]
+    def answer(self, search: Search, key: tuple[int, ...]) -> None:
+        query, ports, hits, _ = search
         rule, result = query.rule, self.result
-        parts, signatures = zip(*map(self.index.fit, ports, key), strict=True)
-        bindings = join(parts)
-        if bindings is None or rule.name in result.stopped_rules:
+        bindings, signatures = self.index.match(ports, key)
+        if bindings is None:
             return
         result.calls[rule.name] += 1
         types = []
-        for root, site in zip(query.roots, query.root_sites, strict=True):
+        for root, site in query.placed_roots:
             types.append(
                 (bindings[root] if site is None else result.signatures[signatures[site]]).type
             )
@@ -196,14 +200,14 @@ class _Search:
             if self.is_too_high(values, signatures):
                 continue
             result.answered.add(rule.name)
-            for root, site, value in zip(query.roots, query.root_sites, values, strict=True):
-                self.encoder.add_equality(
-                    hits, key, bindings[root] if site is None else root, value
-                )
-                if site is not None:
-                    if rule.replace:
-                        self.encoder.add_replacement(hits, key, root, signatures[site])
-                    self.credit(rule.name, signatures[site], value)
+            for (root, site), value in zip(query.placed_roots, values, strict=True):
+                if site is None:
+                    self.encoder.add_equality(hits, key, bindings[root], value)
+                    continue
+                self.encoder.add_equality(hits, key, root, value)
+                if rule.replace:
+                    self.encoder.add_replacement(hits, key, root, signatures[site])
+                self.credit(rule.name, signatures[site], value)
         for number in range(first_new, len(result.signatures)):
             result.makers[number] = self.makers(number, rule.name, signatures)
 
@@ -227,7 +231,8 @@ class _Search:
         highest = 0
         for value in values:
             while type(value) is Term and len(value.operands) == 1:
-                highest = max(highest, len(value.type.shape))
+                if len(value.type.shape) > highest:
+                    highest = len(value.type.shape)
                 value = value.operands[0]
             if type(value) is Term:
                 # Each operand of a long `cat` is answered with the same term.
@@ -238,7 +243,7 @@ class _Search:
 
     def credit(self, rule: str, root: int, output: Value) -> None:
         """Notes a rule that removes an op, or that builds one of a kind that the graph has."""
-        while type(output) is Term and output.name in self.conversion_kinds:
+        while type(output) is Term and output.op.name in self.conversion_kinds:
             output = output.operands[0]
         if type(output) is Term:
             if output not in self.credited:

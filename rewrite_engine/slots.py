@@ -38,7 +38,7 @@ class Port:
     tensors: set[str]
     """Those of the template's that hold any."""
     fits: dict[int, tuple[Bindings, int]] = field(default_factory=dict)
-    """By key: what `Index.fit` has given."""
+    """By key: what the site contributes to a match, and a signature that gave that."""
 
     @property
     def linked(self) -> list[str | None]:

@@ -47,7 +47,7 @@ class Type(NamedTuple):
         return hint(product(self.shape)) * self.dtype.itemsize
 
     def with_shape(self, shape: Shape) -> Type:
-        return record(Type, (shape, *self[1:4], (), None, False))
+        return record(Type, (shape, self.dtype, self.device, self.constant, (), None, False))
 
     def agrees_with(self, other: Type) -> bool:
         """Whether one value could have both types."""
@@ -118,9 +118,8 @@ class Op:
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The parameters, with `operands` in the places of the tensors."""
-        first = next(iter(self.params), "")
-        if len(operands) == 1 and self.params.get(first) is OPERAND:
-            return {**self.params, first: operands[0]}
+        if len(operands) == 1 and self.params.get("self") is OPERAND:
+            return {**self.params, "self": operands[0]}
         supply = iter(operands)
         return {name: _fill(value, supply) for name, value in self.params.items()}
 
@@ -189,10 +188,12 @@ class Term(Value):
         return self._arguments
 
     def signature(self) -> Signature:
-        return record(Signature, (self.op, (*map(_TYPE, self.operands),), self.type))
+        operands = self.operands
+        types = (operands[0].type,) if len(operands) == 1 else tuple(map(_TYPE, operands))
+        return record(Signature, (self.op, types, self.type))
 
     def __getitem__(self, name: str) -> Any:
-        return self.arguments[name]
+        return (self._arguments or self.arguments)[name]
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{k}={v!r}' for k, v in self.arguments.items())})"

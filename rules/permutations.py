@@ -1,6 +1,7 @@
 """Permutations of axes. As in torch, axis i of `permute(x, p)` is axis `p[i]` of `x`."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import TypeVar
 
 from rewrite_engine.language.registry import register
@@ -13,7 +14,7 @@ Permutation = tuple[int, ...]
 
 @register
 def permuted(items: Sequence[T], p: Permutation) -> tuple[T, ...]:
-    return tuple([items[axis] for axis in p])
+    return itemgetter(*p)(items) if len(p) > 1 else tuple([items[axis] for axis in p])
 
 
 @register
@@ -51,14 +52,14 @@ def is_matrix_transpose(term: Term) -> bool:
 def permute(x: Value, p: Permutation) -> Value:
     if is_identity(p):
         return x
-    return Term(unary_op("permute", "dims", p), (x,), x.type.with_shape(permuted(x.shape, p)))
+    return Term(unary_op("permute", "dims", p), (x,), x.type.with_shape(permuted(x.type.shape, p)))
 
 
 @register(name="viewed")
 def view(x: Value, shape: Shape) -> Value:
-    if shape == x.shape:
+    if shape == x.type.shape:
         return x
-    if type(x) is Term and x.name == "view":
+    if type(x) is Term and x.op.name == "view":
         return view(x.operands[0], shape)
     return Term(unary_op("view", "size", shape), (x,), x.type.with_shape(shape))
 
@@ -75,7 +76,7 @@ def widened(shape: Shape, rank: int) -> Shape:
 @register
 def arranged(x: Value, p: Permutation) -> Value:
     """`x`, which broadcasts against a tensor, as it must be once that tensor is permuted by `p`."""
-    if x.rank == len(p):
+    if len(x.type.shape) == len(p):
         return permute(x, p)
     wide = widened(x.shape, len(p))
     if not keeps_order(wide, p):

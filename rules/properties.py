@@ -16,13 +16,13 @@ register(name="numel_hint")(elements)
 
 @register
 def shape(x: Any) -> Shape:
-    return x.shape if isinstance(x, Value) else ()
+    return x.type.shape if isinstance(x, Value) else ()
 
 
 @register
 def operand_shape(term: Term) -> Shape:
     """Of the first operand."""
-    return term.operands[0].shape if term.operands else ()
+    return term.operands[0].type.shape if term.operands else ()
 
 
 @register
@@ -52,9 +52,9 @@ def nbytes(x: Any) -> int:
 
 @register
 def constant(x: Any) -> bool:
-    if isinstance(x, tuple):
-        return all(map(constant, x))
-    return x.constant if isinstance(x, Value) else not isinstance(x, sizes.Size)
+    if isinstance(x, Value):
+        return x.type.constant
+    return all(map(constant, x)) if isinstance(x, tuple) else not isinstance(x, sizes.Size)
 
 
 @register

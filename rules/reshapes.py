@@ -18,6 +18,7 @@ class Refinement(NamedTuple):
     second: list[list[int]]
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def refine(first: Shape, second: Shape) -> Refinement | None:
     if 0 in first:
         return None
@@ -59,7 +60,8 @@ def simplest(shape: Shape, p: Permutation) -> tuple[Shape, Permutation]:
 @register
 def is_simplest(term: Term) -> bool:
     """Whether a permute moves data, and could not be written with fewer axes."""
-    return term.rank > 1 and len(simplest(term.operands[0].shape, term["dims"])[0]) == term.rank
+    shape = term.operands[0].type.shape
+    return 1 < len(shape) == len(simplest(shape, term["dims"])[0])
 
 
 @register

@@ -78,13 +78,10 @@ class Query:
         return evaluator(self.rule.output)
 
     @functools.cached_property
-    def owners(self) -> list[str]:
-        return [site.owner for site in self.sites]
-
-    @functools.cached_property
-    def root_sites(self) -> list[int | None]:
-        """For each root, the position of its site; `None` for one that is a bare variable."""
-        return [self.owners.index(root) if root in self.owners else None for root in self.roots]
+    def placed_roots(self) -> list[tuple[str, int | None]]:
+        """Each root with the position of its site; `None` for one that is a bare variable."""
+        places = {site.owner: place for place, site in enumerate(self.sites)}
+        return [(root, places.get(root)) for root in self.roots]
 
     def is_within(self, ops: set[str]) -> bool:
         """Whether the query matches these ops and no others."""
