@@ -76,11 +76,10 @@ def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node,
     else:
         annotated = Annotated(module, {node: node.meta.get("val") for node in module.graph.nodes})
     specs = dict(zip(annotated.placeholders, program.graph_signature.input_specs, strict=True))
+    weights = {**program.constants, **program.state_dict}
     for node, spec in specs.items():
         if spec.kind in _STORED:
-            target = str(spec.target)
-            store = program.state_dict if target in program.state_dict else program.constants
-            annotated.stored[node] = store[target]
+            annotated.stored[node] = weights[str(spec.target)]
     return annotated, specs
 
 
@@ -113,10 +112,10 @@ def _assemble(
     new_specs = {new: _own(specs[old]) for old, new in emitted.inputs.items()}
     changing = stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}
     copies = private_copies([stored[old] for old in changing], stored.values())
-    for old, tensor in stored.items():
+    for old, tensor in stored.items() if copies else ():
         if id(tensor) in copies:
             store_of(specs[old])[str(specs[old].target)] = copies[id(tensor)]
-    taken = {name.partition(".")[0] for name in (*state_dict, *constants)}
+    taken = {name.partition(".")[0] for name in (*state_dict, *constants) if emitted.constants}
     for constant in emitted.constants:
         spec = specs[constant.source]
         target = f"{str(spec.target).replace('.', '_')}_folded"

@@ -21,9 +21,9 @@ from rewrite_engine.language.matching import (
 )
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.templates import OWNER, Member, Template, templates
-from rewrite_engine.language.unify import INTEGERS, Bindings
+from rewrite_engine.language.unify import Bindings
 from rewrite_engine.slots import Port, Slot
-from rewrite_engine.terms import Signature, Term, Value
+from rewrite_engine.terms import INTEGERS, Signature, Term, Value
 
 _PARAMETER, _OPERAND, _TENSORS = range(3)
 """What a variable holds: no tensor, one of the op's operands, or tensors in any other way."""

@@ -26,6 +26,8 @@ NOT_A_TENSOR = DType("")
 
 record = tuple.__new__
 """Makes a named tuple of all its fields, in half the time that calling its class takes."""
+INTEGERS = frozenset([int])
+"""`INTEGERS.issuperset(map(type, items))` is the quickest test for a list of sizes or axes."""
 _TYPE = operator.attrgetter("type")
 
 
@@ -43,7 +45,7 @@ class Type(NamedTuple):
     @property
     def nbytes(self) -> int:
         if self.items:
-            return sum(item.nbytes for item in self.items)
+            return sum([item.nbytes for item in self.items])
         return hint(product(self.shape)) * self.dtype.itemsize
 
     def with_shape(self, shape: Shape) -> Type:
@@ -204,7 +206,10 @@ def split_operands(
 ) -> tuple[dict[str, Any], tuple[Any, ...]]:
     """Parts arguments into an op's parameters and its operands, which are of class `kind`."""
     operands: list[Any] = []
-    params = {name: _split(value, kind, operands) for name, value in arguments.items()}
+    params = dict(arguments)
+    for name, value in params.items():
+        if isinstance(value, (kind, list, tuple)):
+            params[name] = _split(value, kind, operands)
     return params, tuple(operands)
 
 
@@ -212,15 +217,17 @@ def _split(value: Any, kind: type[Any], operands: list[Any]) -> Any:
     if isinstance(value, kind):
         operands.append(value)
         return OPERAND
-    if isinstance(value, (list, tuple)):
-        return tuple(
-            [item if type(item) is int else _split(item, kind, operands) for item in value]
-        )
-    return value
+    if not isinstance(value, (list, tuple)):
+        return value
+    if INTEGERS.issuperset(map(type, value)):
+        return tuple(value)
+    return tuple([_split(item, kind, operands) for item in value])
 
 
 def is_symbolic(value: Any) -> bool:
-    return isinstance(value, Size) or (type(value) is tuple and any(map(is_symbolic, value)))
+    if type(value) is not tuple:
+        return isinstance(value, Size)
+    return not INTEGERS.issuperset(map(type, value)) and any(map(is_symbolic, value))
 
 
 class Signature(NamedTuple):

@@ -3,9 +3,9 @@
 import functools
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -18,6 +18,7 @@ CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan"}
 GUARDS = "_guards_fn"
 """The submodule through which an exported module checks its inputs' sizes."""
 
+_LEAVES = ("placeholder", "get_attr")
 _SWITCHED_OFF_BY = ("train", "training", "dropout_p")
 _UPDATES_STATISTICS = {"training", "use_input_stats"}
 _SEES_STORAGE = re.compile(r"as_strided.*|_reshape_alias|sym_st(ride|orage_offset)|set_?|resize.*")
@@ -31,11 +32,18 @@ _SWITCHES_MODE = re.compile(r".*(autocast|grad_enabled|inference_mode|_nesting|_
 
 
 def is_pure(op: OpOverload, arguments: Mapping[str, Any]) -> bool:
-    if op._schema.is_mutable or not op._schema.returns or _updates_statistics(arguments):
+    is_function, is_random = _nature(op)
+    if not is_function or _updates_statistics(arguments):
         return False
-    if torch.Tag.nondeterministic_seeded in op.tags:
+    if is_random:
         return any(arguments.get(name) in (False, 0) for name in _SWITCHED_OFF_BY)
     return op not in fx.node._side_effectful_functions
+
+
+@functools.cache
+def _nature(op: OpOverload) -> tuple[bool, bool]:
+    is_function = not op._schema.is_mutable and bool(op._schema.returns)
+    return is_function, torch.Tag.nondeterministic_seeded in op.tags
 
 
 def _updates_statistics(arguments: Mapping[str, Any]) -> bool:
@@ -120,15 +128,35 @@ class Effects:
     """In-place ops that nothing can tell from these ones, which make a new tensor."""
 
 
+class _Behaviour(NamedTuple):
+    writes: Sequence[fx.Node] = ()
+    aliases: Sequence[fx.Node] = ()
+    exposes: Sequence[fx.Node] = ()
+    """The nodes whose storage it sees."""
+    is_pinned: bool = False
+
+
+_PLAIN = _Behaviour()
+
+
 def find_effects(graph: Annotated, ignored: set[fx.Node]) -> Effects:
     """`ignored` nodes are left to the caller: they read no tensor's elements."""
+    behaviours = {
+        node: _PLAIN if node.op in _LEAVES else _behaviour(node, graph)
+        for node in graph.nodes[:-1]
+        if node not in ignored
+    }
+    if all(own is _PLAIN or not (own.writes or own.exposes) for own in behaviours.values()):
+        pinned = {node for node, own in behaviours.items() if own.is_pinned}
+        if not any(map(_switches_mode, pinned)):
+            return Effects(pinned)
     in_place = {
         node: functional
         for node, call in graph.calls.items()
         if call.op._schema.is_mutable and (functional := _functional(call, graph.values, node))
     }
     while True:
-        effects = _analyse(graph, ignored, in_place)
+        effects = _analyse(graph, ignored, behaviours, in_place)
         undone = [node for node in effects.functional if node in effects.pinned]
         if not undone:
             return effects
@@ -160,16 +188,21 @@ _UNTAGGED_POINTWISE = {
 }
 
 
-def _analyse(graph: Annotated, ignored: set[fx.Node], in_place: dict[fx.Node, Call]) -> Effects:
+def _analyse(
+    graph: Annotated,
+    ignored: set[fx.Node],
+    behaviours: dict[fx.Node, _Behaviour],
+    in_place: dict[fx.Node, Call],
+) -> Effects:
     effects = Effects()
     position = {node: index for index, node in enumerate(graph.nodes)}
     memory: dict[fx.Node, _Memory] = {}
     external: dict[Any, _Memory] = {}
-    nodes = [node for node in graph.nodes[:-1] if node not in ignored]
+    nodes = list(behaviours)
     for node in nodes:
         own = _Memory(max([-1, *[position[u] for u in node.users if u not in ignored]]))
         shared: list[_Memory] = []
-        if node.op in ("placeholder", "get_attr"):
+        if node.op in _LEAVES:
             own.is_external = True
             storage = fakes.storage_of(graph.stored.get(node, graph.values.get(node)))
             shared = [external.setdefault(storage or node, own)]
@@ -178,7 +211,7 @@ def _analyse(graph: Annotated, ignored: set[fx.Node], in_place: dict[fx.Node, Ca
         ):
             effects.functional[node] = in_place[node]
         else:
-            writes, aliases, exposes, is_pinned = _behaviour(node, graph)
+            writes, aliases, exposes, is_pinned = behaviours[node]
             for source in writes:
                 memory.get(source, _Memory()).find().is_written = True
             for source in exposes:
@@ -223,34 +256,32 @@ def _switches_mode(node: fx.Node) -> bool:
     return not isinstance(node.target, HigherOrderOperator) and bool(_SWITCHES_MODE.fullmatch(name))
 
 
-def _behaviour(
-    node: fx.Node, graph: Annotated
-) -> tuple[list[fx.Node], list[fx.Node], list[fx.Node], bool]:
-    """The nodes that it writes, may alias and sees the storage of; and whether it is pinned."""
+def _behaviour(node: fx.Node, graph: Annotated) -> _Behaviour:
     if call := graph.calls.get(node):
         op, arguments = call
         names = aliased_arguments(op)
         aliases = nodes_in([arguments[name] for name in names]) if names else []
-        if _sees_storage(op) and not is_plain_view(call, graph.values, node):
-            return nodes_in(written_by(op, arguments)), aliases, node.all_input_nodes, True
-        if is_pure(op, arguments):
-            # A custom op that nothing reads can only be there for an effect.
-            return [], aliases, [], not node.users and op.namespace != "aten"
-        return nodes_in(written_by(op, arguments)), aliases, [], True
+        sees_storage = _sees_storage(op) and not is_plain_view(call, graph.values, node)
+        if sees_storage or not is_pure(op, arguments):
+            exposes = node.all_input_nodes if sees_storage else ()
+            return _Behaviour(nodes_in(written_by(op, arguments)), aliases, exposes, is_pinned=True)
+        # A custom op that nothing reads can only be there for an effect.
+        is_pinned = not node.users and op.namespace != "aten"
+        return _Behaviour(aliases=aliases, is_pinned=is_pinned) if aliases or is_pinned else _PLAIN
     inputs = node.all_input_nodes
     if is_item(node, graph.values):
-        return [], inputs, [], False
+        return _Behaviour(aliases=inputs)
     if observed := graph.observed.get(node):
-        return [*observed.writes], [*observed.aliases], [], not observed.is_pure
+        return _Behaviour(observed.writes, observed.aliases, is_pinned=not observed.is_pure)
     if isinstance(node.target, HigherOrderOperator):
         writes = any(
             _may_write(attribute(graph.module, n.target)) for n in inputs if n.op == "get_attr"
         )
         aliases = [] if node.target.name() in CONTROL_FLOW and not writes else inputs
-        return inputs * writes, aliases, [], True
+        return _Behaviour(inputs * writes, aliases, is_pinned=True)
     if node.target == GUARDS or not any(_holds_tensor(graph.values.get(n)) for n in inputs):
-        return [], [], [], not is_arithmetic(node)
-    return inputs, inputs, [], True
+        return _Behaviour(is_pinned=not is_arithmetic(node))
+    return _Behaviour(inputs, inputs, is_pinned=True)
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def emit(graph: Graph, lowered: Lowered, boundary: Boundary, folding: Folding) -
     result.graph.set_codegen(copy.copy(lowered.annotated.module.graph._codegen))
     if not lowered.annotated.sizes_are_guessed:
         for new, value in builder.values.items():
-            if isinstance(value, torch.Tensor | torch.SymInt | list | tuple):
+            if isinstance(value, (torch.Tensor, torch.SymInt, list, tuple)):
                 new.meta["val"] = value
     return result
 

@@ -87,9 +87,10 @@ class CallEmitter:
         """Operands that the old call can take. `None` if another spelling is better."""
         call = self.lowered.annotated.calls.get(source)
         if not call or node.op.name != "view" or node.op.variant == OPAQUE:
-            need = self._need(node, source)
+            if (need := self._need(node, source)) is Need.ANY:
+                return mapping
             mapping = {old: self._meeting(need, new, old) for old, new in mapping.items()}
-            if need is Need.ANY or source.op == "call_module":
+            if source.op == "call_module":
                 return mapping
             return {old: self._for_any_input(new, old) for old, new in mapping.items()}
         if not strides.may_refuse(call.op):

@@ -95,12 +95,15 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def same_place(a: Any, b: Any) -> bool:
     """The same strides, and the same offset into the storage."""
-    if isinstance(a, list | tuple):
-        return all(map(same_place, a, b))
-    if a is b or storage_of(a) is None:
+    if a is b:
         return True
-    is_dense = storage_of(b) is not None
-    return is_dense and same_strides(a, b) and _is_equal(a.storage_offset(), b.storage_offset())
+    if not _is_dense(a):
+        return not isinstance(a, list | tuple) or all(map(same_place, a, b))
+    return _is_dense(b) and same_strides(a, b) and _is_equal(a.storage_offset(), b.storage_offset())
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
 def is_expanded(value: torch.Tensor) -> bool:
@@ -115,5 +118,4 @@ def memory_order(value: torch.Tensor) -> list[int]:
 
 
 def storage_of(value: Any) -> int | None:
-    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    return value.untyped_storage()._cdata if is_dense else None
+    return value.untyped_storage()._cdata if _is_dense(value) else None

@@ -1,10 +1,11 @@
 """From an FX graph to the engine's terms."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx
@@ -25,11 +26,12 @@ from rewrite_engine.frontends.fx.effects import (
 from rewrite_engine.frontends.fx.symbols import UNKNOWN, Symbols, is_plain_tensor
 from rewrite_engine.language.matching import MEANINGFUL
 from rewrite_engine.sizes import product
-from rewrite_engine.terms import OPAQUE, OPERAND, Graph, Node, Op, Term, Type, Value
+from rewrite_engine.terms import INTEGERS, OPAQUE, OPERAND, Graph, Node, Op, Term, Type, Value
 
 MEANINGFUL_META = ("input_qparams", "output_qparams")
 
 _SIZE_QUERIES = {"size", "dim", "numel", "shape", "ndim", "sym_size", "sym_numel"}
+_SIZES = (int, torch.SymInt, tuple)
 _LITERALS = (bool, int, float, complex, str, type(None))
 _LITERALS_OF_TORCH = (torch.device, torch.layout, torch.memory_format, torch.dtype)
 _STRIDELESS_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
@@ -81,6 +83,9 @@ class _Operand(Value):
         self.node = node
 
 
+_NODE = operator.attrgetter("node")
+
+
 class _NoTerm(Exception):
     """Something about a node is beyond the engine, so it becomes opaque."""
 
@@ -111,7 +116,8 @@ class _Lowering:
     def run(self) -> Lowered:
         result, nodes = self.result, self.annotated.nodes
         for node in nodes:
-            self._find_size(node)
+            if isinstance(self.values.get(node), _SIZES) and node.op.startswith("call"):
+                self._find_size(node)
         checks = [node for node, call in self.annotated.calls.items() if _checks_only_type(call)]
         # An exported module's guards are for the layouts that its inputs had.
         guards = [n for n in nodes if n.target == GUARDS] if self.boundary.free_inputs else []
@@ -135,9 +141,7 @@ class _Lowering:
         return result
 
     def _find_size(self, node: fx.Node) -> None:
-        value = self.values.get(node)
-        if not isinstance(value, (int, torch.SymInt, tuple)) or not node.op.startswith("call"):
-            return
+        value = self.values[node]
         name = node.args[1] if node.target is getattr else node.target
         if op := schemas.unwrap(name):
             name = schemas.name_of(op)
@@ -180,7 +184,7 @@ class _Lowering:
         self, source: fx.Node, op: Op, operands: list[fx.Node], type: Type, *after: int
     ) -> int:
         nodes = self.result.graph.nodes
-        inputs = (*[self.index[operand] for operand in operands], *after)
+        inputs = (*map(self.index.__getitem__, operands), *after)
         nodes.append(Node(op, inputs, type, origin=len(nodes), equals=len(nodes)))
         self.result.sources.append(source)
         self.result.operands.append(operands)
@@ -197,7 +201,7 @@ class _Lowering:
             except _NoTerm:
                 pass
             else:
-                operands = [cast(_Operand, operand).node for operand in term.operands]
+                operands = list(map(_NODE, term.operands))
                 return self._add(node, term.op, operands, term.type)
         op = Op(self._name(node), {}, OPAQUE, (node.name,))
         operands = [source for source in node.all_input_nodes if source not in self.result.sizes]
@@ -218,8 +222,10 @@ class _Lowering:
         type = self.symbols.type(value)
         if self.result.is_edge and type != UNKNOWN:
             # A runtime's kernels need the dim orders of their operands to agree.
-            tensors = value if type.items else [value]
-            return type if all(map(fakes.is_contiguous, tensors)) else UNKNOWN
+            if not (
+                all(map(fakes.is_contiguous, value)) if type.items else fakes.is_contiguous(value)
+            ):
+                return UNKNOWN
         return type
 
     def _leaf(self, node: fx.Node, type: Type) -> int:
@@ -270,16 +276,16 @@ class _Lowering:
         if isinstance(value, fx.Node):
             if value in self.result.sizes:
                 return self.result.sizes[value]
-            type = self.result.graph.nodes[self.index[value]].type
-            if type != UNKNOWN:
-                return _Operand(type, value)
+            if (known := self.result.graph.nodes[self.index[value]].type) != UNKNOWN:
+                return _Operand(known, value)
             if isinstance(size := self.values.get(value), torch.SymInt):
                 return self._argument(size)
+        elif isinstance(value, (list, tuple)):
+            is_plain = INTEGERS.issuperset(map(type, value))
+            return tuple(value if is_plain else map(self._argument, value))
         elif isinstance(value, torch.SymInt):
             if (dim := self.symbols.dim(value)) is not None:
                 return dim
-        elif isinstance(value, (list, tuple)):
-            return tuple([self._argument(item) for item in value])
         elif isinstance(value, _LITERALS_OF_TORCH):
             return plain(value)
         raise _NoTerm

@@ -1,7 +1,7 @@
 """Which of a node's metadata still holds after rewriting."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from torch import fx
@@ -29,31 +29,27 @@ def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set
     for origin, source in enumerate(lowered.sources):
         if source.op.startswith("call"):
             members[_call_of(source)].append(origin)
-    read = {
-        node.origin: [
-            graph.nodes[i].origin if not graph.nodes[i].rules else -1 for i in node.inputs
-        ]
-        for index, node in enumerate(graph.nodes)
-        if not node.rules and index not in folded
-    }
+    kept = {n.origin: n for i, n in enumerate(graph.nodes) if not n.rules and i not in folded}
+
+    def is_intact(origin: int, own: set[int]) -> bool:
+        if origin not in kept:
+            return False
+        now = map(graph.nodes.__getitem__, kept[origin].inputs)
+        pairs = zip(lowered.graph.nodes[origin].inputs, now, strict=True)
+        return all(old not in own or (old == new.origin and not new.rules) for old, new in pairs)
+
     broken: set[int] = set()
     for origins in members.values():
-        own = set(origins)
-        if len(own) > 1 and not all(
-            origin in read
-            and all(
-                old == new or old not in own
-                for old, new in zip(lowered.graph.nodes[origin].inputs, read[origin], strict=True)
-            )
-            for origin in origins
-        ):
-            broken |= own
+        if len(origins) > 1:
+            own = set(origins)
+            if not all(is_intact(origin, own) for origin in origins):
+                broken |= own
     return broken
 
 
 def inherited(source: fx.Node, keeps_value: bool, is_broken: bool = False) -> dict[str, Any]:
     """The metadata of a node that is still the op that `source` was."""
-    meta = _owned(source.meta.items())
+    meta = _owned(dict(source.meta))
     for key in RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value):
         meta.pop(key, None)
     return meta
@@ -61,12 +57,15 @@ def inherited(source: fx.Node, keeps_value: bool, is_broken: bool = False) -> di
 
 def origin_of(source: fx.Node) -> dict[str, Any]:
     """The metadata of another op that does some of the work of `source`."""
-    return _owned([(key, source.meta[key]) for key in ALWAYS_TRUE if key in source.meta])
+    return _owned({key: source.meta[key] for key in ALWAYS_TRUE if key in source.meta})
 
 
-def _owned(meta: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def _owned(meta: dict[str, Any]) -> dict[str, Any]:
     """Later passes write into dicts and lists, and the caller's graph must not see that."""
-    return {key: value.copy() if type(value) in (dict, list) else value for key, value in meta}
+    for key, value in meta.items():
+        if type(value) is dict or type(value) is list:
+            meta[key] = value.copy()
+    return meta
 
 
 def source_line(node: fx.Node) -> str:

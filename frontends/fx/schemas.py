@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from rewrite_engine.dialect import REQUIRED, Parameter
 from rewrite_engine.terms import DType
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
+_NAME = operator.attrgetter("name")
 _AXIS_NAMES = {"dim", "dims", "axis"}
 _REGISTERED_BY = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 _SPELLING = re.compile(r"(?:torch\.ops\.)?(?:(\w+)(?:::|\.))??(\w+)(?:\.(\w+))?")
@@ -138,31 +140,27 @@ def bind(
     parameters: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any] | None:
     """Every argument by name, defaults filled in; `None` if the call does not fit."""
-    arguments = {}
-    used = 0
-    for index, (name, default, *_) in enumerate(parameters):
-        if index < len(args):
-            arguments[name] = args[index]
-        elif name in kwargs:
-            arguments[name] = kwargs[name]
-            used += 1
-        elif default is REQUIRED:
+    if len(args) > len(parameters):
+        return None
+    arguments = dict(zip(map(_NAME, parameters), args))  # noqa: B905 (a keyword is slow)
+    for parameter in parameters[len(args) :]:
+        if (value := kwargs.get(parameter.name, parameter.default)) is REQUIRED:
             return None
-        else:
-            arguments[name] = default
-    return arguments if len(args) <= len(parameters) and used == len(kwargs) else None
+        arguments[parameter.name] = value
+    return arguments if not kwargs or kwargs.keys() <= set([*arguments][len(args) :]) else None
 
 
 def unbind(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call as export would write it: by position where it can be, less trailing defaults."""
     args, kwargs = [], {}
     needed = 0
+    kind_of = kinds(op)
     for name, default, keyword_only, *_ in parameters(op):
         value = arguments.get(name, default)
         is_default = type(value) is type(default) and (
             value is None or repr(value) == repr(default)
         )
-        value = _for_torch(value, "ScalarType" in kinds(op)[name])
+        value = _for_torch(value, "ScalarType" in kind_of[name])
         if not keyword_only:
             args.append(value)
             needed = needed if is_default else len(args)

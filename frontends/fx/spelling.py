@@ -1,6 +1,7 @@
 """One operator for all the spellings of it, with its arguments in one normal form."""
 
 import functools
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -25,6 +26,7 @@ RESPELLED = (
 _SYNONYMS = {"channels_last::permute_copy": "permute", "concat": "cat", "concatenate": "cat"}
 _EMPTY_MEANS_ALL = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "var_mean", "std_mean"}
 _AXIS_OF_RESULT = {"stack"}
+_IS_CONSTANT = operator.attrgetter("type.constant")
 _NOT_AXES = {"tile", "_new_zeros_with_same_feature_meta", "diag_embed", "sym_size", "sym_stride"}
 
 
@@ -43,7 +45,7 @@ def make_term(
 ) -> Term:
     """A term is constant if its operands are, and no size of it is left to run time."""
     params, operands = split_operands(arguments)
-    if all(operand.constant for operand in operands) and not is_symbolic((*params.values(),)):
+    if all(map(_IS_CONSTANT, operands)) and not is_symbolic((*params.values(),)):
         items = tuple([item._replace(constant=True) for item in type.items])
         type = type._replace(constant=True, items=items, number=_number(name, arguments, type))
     return Term(Op(name, params, variant, notes), operands, type)
@@ -62,7 +64,7 @@ def normal_term(
     op: OpOverload, arguments: dict[str, Any], type: Type, notes: tuple[Hashable, ...] = ()
 ) -> Term:
     """`arguments` hold `Value`s for tensors, and tuples for lists."""
-    name, variant = plain_name(schemas.name_of(op)), schemas.variant_of(op)
+    name, variant = _plain_spelling(op)
     target = RESPELLED.get(name, name)
     x = arguments.get("self", arguments.get("input"))
     if target == "permute":
@@ -85,24 +87,31 @@ def normal_term(
     if name in ("sum", "mean") and variant == "default":
         variant = "dim_IntList" if name == "sum" else "dim"
         arguments = {"self": x, "dim": None, "keepdim": False, "dtype": arguments["dtype"]}
-    op = schemas.overload(name, variant) if _has_overload(name, variant) else op
-    name = schemas.name_of(op)
-    for parameter in schemas.parameters(op):
-        if parameter.is_axis:
-            value = normal_axes(op, arguments, type, parameter.name, arguments[parameter.name])
-            arguments = {**arguments, parameter.name: value}
-    return make_term(name, schemas.variant_of(op), arguments, type, notes)
+    op, name, variant, axes = _plain_overload(op, name, variant)
+    for axis in axes:
+        arguments = {**arguments, axis: normal_axes(op, arguments, type, axis, arguments[axis])}
+    return make_term(name, variant, arguments, type, notes)
 
 
 def _conversion(op: Op, x: Any, type: Type) -> Term:
-    if x.constant and not is_symbolic(type.shape):
+    if x.type.constant and not is_symbolic(type.shape):
         type = type._replace(constant=True)
     return Term(op, (x,), type)
 
 
 @functools.cache
-def _has_overload(name: str, variant: str) -> bool:
-    return hasattr(schemas.packet(name), variant)
+def _plain_spelling(op: OpOverload) -> tuple[str, str]:
+    return plain_name(schemas.name_of(op)), schemas.variant_of(op)
+
+
+@functools.cache
+def _plain_overload(
+    op: OpOverload, name: str, variant: str
+) -> tuple[OpOverload, str, str, list[str]]:
+    """The op of this name and variant, or else `op`; with its name, variant and axes."""
+    op = getattr(schemas.packet(name), variant, op)
+    axes = [parameter.name for parameter in schemas.parameters(op) if parameter.is_axis]
+    return op, schemas.name_of(op), schemas.variant_of(op), axes
 
 
 def _with_defaults(
@@ -114,12 +123,11 @@ def _with_defaults(
 
 
 def _dims(name: str, x: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
-    dims, rank = list(range(x.rank)), x.rank
-    axes = [value for value in arguments.values() if value is not x]
-    if rank < 2:
-        return tuple(dims)
+    if (rank := x.rank) < 2:
+        return tuple(range(rank))
     if name == "permute":
         return tuple([axis % rank for axis in arguments["dims"]])
+    dims, axes = list(range(rank)), [value for value in arguments.values() if value is not x]
     if name in ("t", "numpy_T"):
         return tuple(dims[::-1])
     if name in ("movedim", "moveaxis"):

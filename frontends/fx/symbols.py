@@ -56,6 +56,8 @@ class Symbols:
         self._expressions: dict[Symbol, Any] = {}
         self._dims: dict[Any, Dim | None] = {}
         for node, value in inputs:
+            if isinstance(value, torch.Tensor) and not value._has_symbolic_sizes_strides:
+                continue
             is_dense = isinstance(value, torch.Tensor) and not value.is_nested
             for axis, size in enumerate(value.shape) if is_dense else [(None, value)]:
                 if isinstance(size, torch.SymInt):

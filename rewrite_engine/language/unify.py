@@ -6,11 +6,9 @@ from typing import Any
 import unification
 
 from rewrite_engine.language.patterns import WILDCARD, Star, Var, variables, walk
-from rewrite_engine.terms import Value
+from rewrite_engine.terms import INTEGERS, Value
 
 Bindings = dict[str, Any]
-
-INTEGERS = frozenset([int])
 
 
 def same(a: Any, b: Any) -> bool:
