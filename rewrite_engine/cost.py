@@ -23,13 +23,13 @@ def kernel_cost(read: float, written: float, operations: float) -> float:
 
 
 def elements(value: Value) -> int:
-    return sum(hint(product(item.shape)) for item in value.type.items or (value.type,))
+    return sum([hint(product(item.shape)) for item in value.type.items or (value.type,)])
 
 
-def default_cost(term: Term) -> float:
+def default_cost(signature: Signature) -> float:
     """Reads each operand once, writes the result, and does one operation for each element."""
-    read = sum(operand.type.nbytes for operand in term.operands)
-    return kernel_cost(read, term.type.nbytes, elements(term))
+    read = sum([type.nbytes for type in signature.operands])
+    return kernel_cost(read, signature.type.nbytes, elements(Value(signature.type)))
 
 
 class CostModel:
@@ -79,7 +79,7 @@ class CostModel:
                 if not _is_cost(answer):
                     raise query.rule.error(f"it {_complaint(answer, signature)}")
                 return float(answer)
-        return default_cost(signature.term())
+        return default_cost(signature)
 
     def _declared_price(self, query: Query, match: _Match, signature: Signature) -> Any:
         if match is None:

@@ -71,6 +71,7 @@ class Joins:
         self._fillers: dict[Hashable, str] = {}
         """By table: the egglog rule that fills it."""
         self._waiting: dict[Hashable, list[_Unfinished]] = defaultdict(list)
+        self._sites: dict[Hashable, _Atom] = {}
         self._matched: set[str] = set()
         self._withdrawn: set[str] = set()
         self._facts: set[str] = set()
@@ -148,6 +149,12 @@ class Joins:
 
     def _site(self, port: Port, variables: tuple[str, ...]) -> _Atom:
         """The e-nodes that fit a slot: keys, parameters, value, operands and linked operands."""
+        key = port.slot, port.site.is_repeated, port.site.needs_single_user
+        if key not in self._sites:
+            self._sites[key] = self._joined_site(port)
+        return _Atom(self._sites[key].table, variables, self._sites[key].stage)
+
+    def _joined_site(self, port: Port) -> _Atom:
         site, slot = port.site, port.slot
         count = 0 if slot.is_direct else len(port.links)
         places, links = numbered("ip", count), numbered("link", count)
@@ -161,7 +168,7 @@ class Joins:
         for index, atom in enumerate([_Atom("Node", ("v", "is", "a")), *needs]):
             later = {name for need in needs[index:] for name in need.variables}
             joined = self._join(joined, atom, later | {*integers, "v", "a", *links})
-        return joined._replace(variables=variables)
+        return joined
 
     def _join(self, left: _Atom, right: _Atom, kept: set[str]) -> _Atom:
         names = list(dict.fromkeys(left.variables + right.variables))

@@ -116,7 +116,9 @@ class Op:
 
     def identity(self) -> Hashable:
         """Equal for ops that are one and the same outside the search."""
-        return self._key[:3], tuple([note for note in self.notes if note != MOVED])
+        if MOVED not in self.notes:
+            return self._key
+        return *self._key[:3], tuple([note for note in self.notes if note != MOVED])
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The parameters, with `operands` in the places of the tensors."""
@@ -266,8 +268,8 @@ class Graph:
     outputs: tuple[int, ...]
 
     def signature(self, node: Node) -> Signature:
-        operands = map(_TYPE, map(self.nodes.__getitem__, node.inputs))
-        return record(Signature, (node.op, (*operands,), node.type))
+        operands = tuple([self.nodes[index].type for index in node.inputs]) if node.inputs else ()
+        return record(Signature, (node.op, operands, node.type))
 
     def users(self) -> list[list[int]]:
         users: list[list[int]] = [[] for _ in self.nodes]

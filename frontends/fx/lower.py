@@ -220,13 +220,10 @@ class _Lowering:
     def _type(self, node: fx.Node) -> Type:
         value: Any = self.values.get(node)
         type = self.symbols.type(value)
-        if self.result.is_edge and type != UNKNOWN:
-            # A runtime's kernels need the dim orders of their operands to agree.
-            if not (
-                all(map(fakes.is_contiguous, value)) if type.items else fakes.is_contiguous(value)
-            ):
-                return UNKNOWN
-        return type
+        if not self.result.is_edge or type == UNKNOWN:
+            return type
+        # A runtime's kernels need the dim orders of their operands to agree.
+        return type if all(map(fakes.is_contiguous, value if type.items else [value])) else UNKNOWN
 
     def _leaf(self, node: fx.Node, type: Type) -> int:
         tensor = self.annotated.stored.get(node)

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rewrite_engine.extraction.problem import Option, Problem, components
+from rewrite_engine.extraction.problem import Option, Problem
 from rewrite_engine.extraction.solve import Extraction, solve
 from rewrite_engine.saturation import Saturated
 from rewrite_engine.terms import Graph, Node, Signature, record
@@ -47,7 +47,7 @@ def extract(
 
 def _totals(problem: Problem, indices: Collection[int]) -> tuple[float, float]:
     options = [problem.options[index] for index in indices]
-    return math.fsum(o.cost for o in options), math.fsum(o.bias for o in options)
+    return math.fsum([o.cost for o in options]), math.fsum([o.bias for o in options])
 
 
 def _without_idle_moves(problem: Problem, extraction: Extraction, deadline: float) -> Extraction:
@@ -69,9 +69,9 @@ def _pose(
     rank_limit: int,
 ) -> Problem:
     signatures, nodes = saturated.signatures, saturated.nodes
-    classes = 1 + max((node.eclass for node in nodes), default=0)
+    classes = 1 + max([node.eclass for node in nodes], default=0)
     converts = [s.op.name in conversions and len(s.operands) == 1 for s in signatures]
-    costs = saturated.costs = [cost(signature) for signature in signatures]
+    costs = saturated.costs = list(map(cost, signatures))
     unit = _BIAS_SHARE * min((c for c in costs if 0 < c < math.inf), default=1.0)
     # A conversion on a narrower type is preferred even where it is free.
     biases = [
@@ -87,12 +87,12 @@ def _pose(
     # Forbidden nodes stay possible where nothing else is, and any other cost weighs less.
     own_costs = (costs[nodes[index].signature] for index in saturated.given)
     penalty = 1e3 * max(sum(c for c in own_costs if c < math.inf), unit / _BIAS_SHARE)
-    stored = _stored_classes(saturated, converts, classes)
+    stored = _stored_classes(saturated, converts)
     options = []
     for index, (number, children, eclass) in enumerate(nodes):
         price, bias = costs[number], biases[number]
         if converts[number] and signatures[number].type.constant:
-            if stored[eclass]:
+            if eclass in stored:
                 bias = unit / 2
             elif cost(_at_run_time(signatures[number])):
                 price = _UNSTORED * unit
@@ -114,19 +114,20 @@ def _at_run_time(signature: Signature) -> Signature:
     return Signature(signature.op, operands, signature.type._replace(constant=False))
 
 
-def _stored_classes(saturated: Saturated, converts: list[bool], classes: int) -> list[bool]:
-    """Whether each e-class is a layout of a constant that needs no computing."""
-    edges, leaves = [], []
+def _stored_classes(saturated: Saturated, converts: list[bool]) -> set[int]:
+    """The e-classes that are layouts of a constant that needs no computing."""
+    types = [signature.type for signature in saturated.signatures]
+    neighbours, pending = defaultdict(list), []
     for number, children, eclass in saturated.nodes:
-        signature = saturated.signatures[number]
-        if signature.type.constant:
+        if types[number].constant:
             if converts[number]:
-                edges.append((eclass, children[0]))
-            elif signature.type.stored:
-                leaves.append(eclass)
-    value = components(classes, edges, "weak")
-    stored = {value[leaf] for leaf in leaves}
-    return [number in stored for number in value]
+                neighbours[eclass].append(children[0])
+                neighbours[children[0]].append(eclass)
+            elif types[number].stored:
+                pending.append(eclass)
+    for eclass in pending:
+        pending += neighbours.pop(eclass, ())
+    return set(pending)
 
 
 def _rebuild(saturated: Saturated, problem: Problem, extraction: Extraction) -> Graph:
@@ -151,12 +152,13 @@ def _rebuild(saturated: Saturated, problem: Problem, extraction: Extraction) -> 
     while pending:
         eclass = pending[-1]
         number, children, _ = saturated.nodes[choice[eclass]]
-        if missing := [child for child in children if child not in positions]:
-            pending += reversed(missing)
+        inputs: Any = tuple(map(positions.get, children))
+        if None in inputs:
+            pending += [child for child in reversed(children) if child not in positions]
             continue
-        pending.pop()
+        if pending.pop() in positions:
+            continue
         op, _, type = saturated.signatures[number]
-        inputs = tuple([positions[child] for child in children])
         positions[eclass] = built.setdefault((op.identity(), inputs), len(nodes))
         if positions[eclass] == len(nodes):
             stood_for = graph.nodes[origins[eclass]]
@@ -190,5 +192,6 @@ def _origins(saturated: Saturated, problem: Problem, extraction: Extraction) -> 
             fallback = own[0] if own and nodes[own[0]].inputs else reader
             origin = next((i for i in candidates if nodes[i].op.name == name), fallback)
         origins[eclass] = origin
-        pending += [(child, origin) for child in problem.options[index].children]
+        for child in problem.options[index].children:
+            pending.append((child, origin))
     return origins

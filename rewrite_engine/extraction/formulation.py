@@ -66,7 +66,7 @@ class Formulation:
             self._add_demands({self.variables[i]: self.options[i].children for i in group})
 
     def _of(self, indices: Iterable[int]) -> list[int]:
-        return [self.variables[index] for index in indices]
+        return list(map(self.variables.__getitem__, indices))
 
     def _add_variable(self, index: int, layout: int, paid: float = 0.0) -> int:
         option = self.options[index]
@@ -132,6 +132,8 @@ class Formulation:
             for eclass in children:
                 if eclass not in self._settled:
                     of_class.setdefault(eclass, {})[variable] = None
+        if not of_class:
+            return
         of_layout: dict[tuple[int, int], dict[int, None]] = {}
         for eclass, demand in of_class.items():
             of_layout.setdefault((structure.value[eclass], structure.layout[eclass]), {}).update(
@@ -190,7 +192,7 @@ class Formulation:
             reached = [layout]
             for target in reached:
                 reached += [s for s in self.structure.arcs.get(target, ()) if s not in reached]
-            found = (index for source in reached for index in self.by_layout.get(source, ()))
+            found = [index for source in reached for index in self.by_layout.get(source, ())]
             self._sources[layout] = self._of(found)
         return self._sources[layout]
 

@@ -73,7 +73,8 @@ class Program:
             return
         needed = float(ONE in demand)
         demand = () if needed else demand
-        self._columns += [*supply, *demand]
+        self._columns += supply
+        self._columns += demand
         self._signs += [1.0] * len(supply) + [-1.0] * len(demand)
         self._starts.append(len(self._columns))
         self._lower.append(needed)

@@ -7,10 +7,11 @@ free, as views do, are one *layout*. Values that depend on each other in a cycle
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy.sparse import coo_array
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 
 _LOOKAHEAD = 10
@@ -37,14 +38,16 @@ class Problem:
 
 
 def components(
-    size: int, edges: Sequence[tuple[int, int]], connection: Literal["weak", "strong"]
+    size: int, sources: Sequence[int], targets: Sequence[int], connection: Literal["weak", "strong"]
 ) -> list[int]:
     """For each vertex, the number of its component."""
-    if not edges:
+    if not sources:
         return list(range(size))
-    ends = np.array(edges, dtype=np.int32)
-    matrix = coo_array((np.ones(len(ends), dtype=bool), (ends[:, 0], ends[:, 1])), (size, size))
-    labels: list[int] = connected_components(matrix.tocsr(), connection=connection)[1].tolist()
+    # scipy's search for strong components never ends if an edge is there twice.
+    starts, ends = np.divmod(np.unique(np.array(sources) * size + targets), size)
+    rows = np.searchsorted(starts, np.arange(size + 1)).astype(np.int32)
+    matrix = csr_array((np.ones(len(ends)), ends.astype(np.int32), rows), (size, size))
+    labels: list[int] = connected_components(matrix, connection=connection)[1].tolist()
     return labels
 
 
@@ -80,40 +83,48 @@ class Structure:
         options, size = problem.options, problem.classes
         usable = _reachable(problem, usable)
         conversions = [i for i in usable if options[i].is_conversion]
-        edges = [(options[i].eclass, options[i].children[0]) for i in conversions]
-        free = [edge for edge, i in zip(edges, conversions, strict=True) if not options[i].cost]
-        self.value = value = components(size, edges, "weak")
-        self.layout = layout = components(size, free, "strong")
+        targets = [options[i].eclass for i in conversions]
+        sources = [options[i].children[0] for i in conversions]
+        is_free = [not options[i].cost for i in conversions]
+        self.value = value = components(size, targets, sources, "weak")
+        self.layout = layout = components(
+            size, [*compress(targets, is_free)], [*compress(sources, is_free)], "strong"
+        )
 
         self.conversions_into: dict[int, list[int]] = defaultdict(list)
         """By e-class."""
         self.arcs: dict[int, dict[int, int]] = defaultdict(dict)
         """The cheapest conversion into a layout from each other layout."""
-        for index, (target, source) in zip(conversions, edges, strict=True):
+        for index, target, source in zip(conversions, targets, sources, strict=True):
             self.conversions_into[target].append(index)
             if layout[target] != layout[source]:
                 arcs = self.arcs[layout[target]]
                 best = arcs.setdefault(layout[source], index)
-                if options[index].cost < options[best].cost:
+                if best != index and options[index].cost < options[best].cost:
                     arcs[layout[source]] = index
 
         self.producers: dict[int, list[int]] = defaultdict(list)
         """By value: its options that are no conversion."""
-        dependencies = set()
+        readers: list[int] = []
+        read: list[int] = []
         for index in usable:
             eclass, children, _, _, is_conversion = options[index]
-            if not is_conversion and layout[eclass] not in [layout[c] for c in children]:
+            if not is_conversion and layout[eclass] not in map(layout.__getitem__, children):
                 self.producers[value[eclass]].append(index)
-                dependencies.update([(value[eclass], value[child]) for child in children])
-        self.region = region = components(size, list(dependencies), "strong")
-        self.cyclic = {region[a] for a, b in dependencies if region[a] == region[b]}
+                for child in children:
+                    readers.append(value[eclass])
+                    read.append(value[child])
+        self.region = region = components(size, readers, read, "strong")
+        self.cyclic = {
+            region[a] for a, b in zip(readers, read, strict=True) if region[a] == region[b]
+        }
         self.entries: dict[int, list[int]] = defaultdict(list)
         """By region: the producers that need nothing of it."""
         for number, producers in self.producers.items():
-            own = region[number]
-            self.entries[own] += [
-                i for i in producers if own not in self.cyclic or own not in self._regions_below(i)
-            ]
+            if (own := region[number]) in self.cyclic:
+                self.entries[own] += [i for i in producers if own not in self._regions_below(i)]
+            else:
+                self.entries[own] = producers
         self._implications: dict[tuple[int, int], set[int]] = {}
         self.required = self._required_regions()
 
@@ -125,7 +136,7 @@ class Structure:
         pending = list({self.region[self.value[root]] for root in self.problem.roots})
         required = set(pending)
         while pending:
-            below = [self._regions_below(entry) for entry in self.entries[pending.pop()]]
+            below = [*map(self._regions_below, self.entries[pending.pop()])]
             found = self._common(below, _LOOKAHEAD, is_outermost=True) - required
             required |= found
             pending += found

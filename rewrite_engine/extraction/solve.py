@@ -84,15 +84,15 @@ def _is_hopeless(structure: Structure, values: Collection[int]) -> bool:
 
 
 def _weight(options: list[Option], choice: Choice) -> float:
-    return math.fsum(options[index].cost + options[index].bias for index in choice.values())
+    return math.fsum([options[index].cost + options[index].bias for index in choice.values()])
 
 
 def _usable(problem: Problem) -> list[int]:
     options = problem.options
     usable = [i for i, option in enumerate(options) if option.cost < math.inf]
     if len(usable) < len(options):
-        computable = derivation(options, usable).keys()
-        usable = [i for i in usable if computable >= set(options[i].children)]
+        computable = set(derivation(options, usable))
+        usable = [i for i in usable if computable.issuperset(options[i].children)]
     return [i for i in usable if options[i].eclass not in options[i].children]
 
 
