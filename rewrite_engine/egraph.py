@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from rewrite_engine.database import Database
 
-APPLY, UPKEEP, ASK = "apply", "upkeep", "ask"
+APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, ASK = "apply", "find eager", "apply eager", "upkeep", "ask"
 """The phases of a step. Between the last two come the stages of joins, by their numbers."""
 
 _SCHEMA = """
@@ -176,10 +176,13 @@ class EGraph:
         self._send_rows()
         self._database.run(f"(seq {' '.join(f'(run {rule})' for rule in rules)})")
 
-    def step(self) -> Step:
-        """Applies the matches that have their answers, then looks for new ones."""
+    def step(self, is_last: bool) -> Step:
+        """Applies the matches that have their answers, then looks for new ones.
+
+        Eager matches are applied as soon as they are found, except in the last step.
+        """
         self._send_rows()
-        changed, matches = self._database.run(self._schedule())
+        changed, matches = self._database.run(self._schedule(is_last))
         questions: list[tuple[int, ...]] = []
         for width, rule in self._asking.items():
             if matches.get(rule):
@@ -196,7 +199,7 @@ class EGraph:
         for table, parts in texts.items():
             self._database.insert(table, b"".join(parts))
 
-    def _schedule(self) -> str:
+    def _schedule(self, is_last: bool) -> str:
         rulesets = self._rulesets
         for phase, rules in self._joining.items():
             members = " ".join([rulesets.get(phase, ""), *rules])
@@ -205,8 +208,10 @@ class EGraph:
         self._joining.clear()
         runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
         runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
+        if is_last:
+            runs.pop(APPLY_EAGER, None)
         stages = sorted(phase for phase in runs if isinstance(phase, int))
-        phases: list[str | int] = [APPLY, UPKEEP, *stages, ASK]
+        phases: list[str | int] = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
         return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
 
     def read(self) -> Contents:

@@ -7,8 +7,9 @@ row that the rule joins with the matches.
 
 import re
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from rewrite_engine.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, Relation
+from rewrite_engine.egraph import NO_OPERANDS, UPKEEP, EGraph, Relation
 from rewrite_engine.language.matching import Hole, Matched
 from rewrite_engine.slots import numbered, operands_variable, value_variable
 from rewrite_engine.terms import OPAQUE, Graph, Signature, Term, Value
@@ -21,6 +22,13 @@ _VARIABLE = re.compile(r"\b[av][0-9a-f]*_")
 
 Outline = tuple[str, tuple[int, ...]]
 """An egglog expression with `{}` for each of its integers, and those."""
+
+
+class Hits(NamedTuple):
+    atom: str
+    """The table of a search's matches, whose first columns are their key."""
+    phase: str
+    """When they are applied."""
 
 
 def load_graph(egraph: EGraph, graph: Graph, signatures: Sequence[int]) -> Relation:
@@ -47,7 +55,7 @@ def load_graph(egraph: EGraph, graph: Graph, signatures: Sequence[int]) -> Relat
 
 
 class Encoder:
-    """A match is given as `hits`, the table that holds it, and its key there."""
+    """A match is given as the `hits` that hold it, and its key there."""
 
     def __init__(self, egraph: EGraph, intern: Callable[[Signature], int]) -> None:
         self.egraph = egraph
@@ -56,21 +64,22 @@ class Encoder:
         self._parts: dict[Value, Outline] = {}
         self._part_count = 0
 
-    def add_equality(self, hits: str, key: Sequence[int], root: Value | str, output: Value) -> None:
+    def add_equality(
+        self, hits: Hits, key: Sequence[int], root: Value | str, output: Value
+    ) -> None:
         """For every match with this key, `root` (a value, or a site's owner) equals `output`."""
         left, first = (value_variable(root), ()) if isinstance(root, str) else self._outline(root)
         right, second = self._outline(output)
-        self._when(hits, key, f"(union {left} {right})", first + second, APPLY)
+        self._when(hits, key, f"(union {left} {right})", first + second)
 
-    def add_replacement(self, hits: str, key: Sequence[int], owner: str, signature: int) -> None:
+    def add_replacement(self, hits: Hits, key: Sequence[int], owner: str, signature: int) -> None:
         self.egraph.declare("(relation replaced (i64 E))")
         action = f"(replaced {{}} {operands_variable(f'!{owner}')})"
-        self._when(hits, key, action, (signature,), APPLY)
+        self._when(hits, key, action, (signature,))
 
-    def _when(
-        self, atom: str, key: Sequence[int], action: str, integers: Sequence[int], phase: str
-    ) -> None:
-        """Runs `action` with these integers wherever `atom` holds with this key."""
+    def _when(self, hits: Hits, key: Sequence[int], action: str, integers: Sequence[int]) -> None:
+        """Runs `action` with these integers for every match with this key."""
+        atom, phase = hits
         rows = self._rules.get((atom, action))
         if rows is None:
             answers = self.egraph.relation((atom, action, phase), len(key) + len(integers))
@@ -117,5 +126,5 @@ class Encoder:
         self._part_count += 1
         part = f"({constructor} {{}} {' '.join(variables)})"
         atom, action = f"(= part {part.format('k0_')})", f"(union part {text})"
-        self._when(atom, (self._part_count,), action, integers, UPKEEP)
+        self._when(Hits(atom, UPKEEP), (self._part_count,), action, integers)
         return part, (self._part_count,)

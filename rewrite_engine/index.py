@@ -153,7 +153,7 @@ class Index:
             if all(holds[member.renaming[name]] == _OPERAND for name in member.site.nested)
         ]
         selections = [_selection(member, holds) for member in members]
-        keys = list(dict.fromkeys(selections))
+        keys: dict[tuple[int, ...], dict[Hashable, int]] = {own: {} for own in selections}
         parameters = [name for name in shared.linked if holds[name] == _PARAMETER]
         counts = len(keys), len(parameters), len(wiring.links)
         slot = self.joins.new_slot((template.name, wiring), *counts, wiring.is_direct)
@@ -165,11 +165,12 @@ class Index:
             port = Port(
                 site,
                 slot,
-                keys.index(selection),
+                [*keys].index(selection),
                 [own.get(name) for name in parameters],
                 [None if name is None else (name, item) for name, item in linked],
                 exported,
                 {source for _, source in exported if holds[source] != _PARAMETER},
+                keys[selection],
             )
             self._ports[site].append(port)
             choices = [[port] if other is site else self._ports[other] for other in query.sites]
@@ -177,7 +178,7 @@ class Index:
                 self.joins.add_query(query, ports)
         filler = self._fillers[shared, wiring] = _Filler(
             slot,
-            [(operator.itemgetter(*selection), {}) for selection in keys],
+            [(operator.itemgetter(*selection), known) for selection, known in keys.items()],
             [shared.exported.index(name) for name in parameters],
         )
         return filler

@@ -4,11 +4,22 @@ egglog plans a longer join as a tree and works out its inner nodes anew at every
 of two tables costs only what has changed in them. Queries share the joins that they begin with.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from rewrite_engine.egraph import ASK, EGraph, Relation, Step, inserting
+from rewrite_engine.egraph import (
+    APPLY,
+    APPLY_EAGER,
+    ASK,
+    FIND_EAGER,
+    EGraph,
+    Relation,
+    Step,
+    inserting,
+)
+from rewrite_engine.encoding import Hits
 from rewrite_engine.language.query import Query
 from rewrite_engine.slots import (
     Port,
@@ -41,10 +52,9 @@ class Search(NamedTuple):
 
     query: Query
     ports: Sequence[Port]
-    hits: str
-    """The table of its matches, whose first columns are its key."""
+    hits: Hits
     counter: str
-    """The egglog rule that fills that."""
+    """The egglog rule that fills those."""
 
 
 class _Unfinished(NamedTuple):
@@ -62,10 +72,12 @@ def _sorts(variables: Iterable[str]) -> list[str]:
 
 
 class Joins:
-    def __init__(self, egraph: EGraph, graph: Graph, nodes: Relation) -> None:
+    def __init__(self, egraph: EGraph, graph: Graph, nodes: Relation, tame: set[str]) -> None:
+        """`tame` names the rules that are never withdrawn."""
         self.egraph = egraph
         self.graph = graph
         self.nodes = nodes
+        self.tame = tame
         self.searches: dict[int, Search] = {}
         """By the number with which their questions begin, in the order in which they began."""
         self._fillers: dict[Hashable, str] = {}
@@ -118,7 +130,8 @@ class Joins:
         if len(ports) == 1 and slot.is_direct and not (site.is_repeated or site.needs_single_user):
             *integers, value, operands = variables[0]
             fit = _Atom(slot.relation, ("is", *integers))
-            self._finish(query, ports, [fit, _Atom("Node", (value, "is", operands))], columns)
+            atoms = [fit, _Atom("Node", (value, "is", operands))]
+            self._finish(query, ports, atoms, columns, is_eager=query.rule.name in self.tame)
             return
         plan = [(ports[i], variables[i]) for i in _connected_order(variables)]
         self._proceed(_Unfinished(query, ports, columns, self._site(*plan[0]), plan[1:]))
@@ -184,7 +197,12 @@ class Joins:
         return joined
 
     def _finish(
-        self, query: Query, ports: Sequence[Port], atoms: list[_Atom], columns: dict[str, str]
+        self,
+        query: Query,
+        ports: Sequence[Port],
+        atoms: list[_Atom],
+        columns: dict[str, str],
+        is_eager: bool = False,
     ) -> None:
         if query.rule.name in self._withdrawn:
             return
@@ -195,10 +213,25 @@ class Joins:
         key = numbered("k", len(ports))
         hit = _Atom(f"hit{number}_", (*key, *columns.values()))
         self.egraph.declare_table(f"hit{number}_", _sorts(hit.variables))
-        actions = f"{inserting(str(hit))} {self.egraph.asking([str(number), *key])}"
-        hits = str(_Atom(hit.table, (*key, *columns)))
-        counter = self._add_rule(atoms, actions)
+        action = inserting(str(hit))
+        if is_eager:
+            counter = self.egraph.add_rule(FIND_EAGER, " ".join(map(str, atoms)), action)
+        else:
+            counter = self._add_rule(atoms, f"{action} {self.egraph.asking([str(number), *key])}")
+        hits = Hits(str(_Atom(hit.table, (*key, *columns))), APPLY_EAGER if is_eager else APPLY)
         self.searches[number] = Search(query, ports, hits, counter)
+
+    def eager_questions(self) -> list[tuple[int, ...]]:
+        """A query of one op matches every signature that fits it, so its keys are known ahead.
+
+        With their answers at hand, a conversion is undone in the very step that makes it.
+        """
+        return [
+            (number, key)
+            for number, (_, (port, *_), hits, _) in self.searches.items()
+            if hits.phase == APPLY_EAGER
+            for key in itertools.islice(port.keys.values(), len(port.fits), None)
+        ]
 
     def _add_rule(self, atoms: list[_Atom], actions: str) -> str:
         stage = max(atom.stage for atom in atoms)
@@ -207,7 +240,7 @@ class Joins:
     def withdraw(self, rule: str) -> None:
         """Forgets the rule's matches that are not applied yet, and all that it finds from now."""
         self._withdrawn.add(rule)
-        for query, _, hits, _ in self.searches.values():
+        for query, _, (hits, _), _ in self.searches.values():
             if query.rule.name == rule:
                 self.egraph.run_once(self.egraph.add_rule(ASK, hits, f"(delete {hits})"))
 

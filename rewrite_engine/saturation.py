@@ -102,7 +102,10 @@ class _Search:
         }
         self.given_signatures = [self.intern(graph.signature(node)) for node in graph.nodes]
         self.given_count = len(self.result.signatures)
-        self.joins = Joins(egraph, graph, load_graph(egraph, graph, self.given_signatures))
+        # Rules among conversions match often but add little; `Limits.layouts` bounds those.
+        wild = {q.rule.name for q in queries if not q.is_within(context.rules.conversions)}
+        tame = {query.rule.name for query in queries} - wild
+        self.joins = Joins(egraph, graph, load_graph(egraph, graph, self.given_signatures), tame)
         self.index = Index(self.joins, queries, context, self.place)
 
     def intern(self, signature: Signature) -> int:
@@ -115,7 +118,11 @@ class _Search:
         result, limits = self.result, self.limits
         node_limit = limits.node_limit(len(result.graph.nodes))
         while self.index_new_signatures(deadline):
-            step = self.egraph.step()
+            if not (is_last := result.iterations == limits.iterations):
+                self.answer_all(self.joins.eager_questions(), deadline)
+                if not self.index_new_signatures(deadline):
+                    break
+            step = self.egraph.step(is_last)
             if step.is_crowded and result.stop_reason is StopReason.SATURATED:
                 result.stop_reason = StopReason.LAYOUT_LIMIT
             pending = self.count_matches(step)
@@ -124,7 +131,7 @@ class _Search:
             if step.size > node_limit:
                 result.stop_reason = StopReason.NODE_LIMIT
                 return
-            if pending and result.iterations == limits.iterations:
+            if pending and is_last:
                 result.stop_reason = StopReason.ITERATION_LIMIT
                 return
             result.iterations += bool(pending)
@@ -153,12 +160,8 @@ class _Search:
         return pending
 
     def stop_prolific_rules(self, pending: Counter[str], room: int) -> None:
-        """Rules among conversions match often but add little; `Limits.layouts` bounds those."""
         for name, count in pending.items():
-            if count < max(_PROLIFIC, room // 4):
-                continue
-            own = [s.query for s in self.joins.searches.values() if s.query.rule.name == name]
-            if not all(query.is_within(self.context.rules.conversions) for query in own):
+            if count >= max(_PROLIFIC, room // 4) and name not in self.joins.tame:
                 self.result.stopped_rules.append(name)
                 self.result.stop_reason = StopReason.MATCH_LIMIT
                 self.joins.withdraw(name)

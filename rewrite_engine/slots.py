@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rewrite_engine.egraph import Relation
@@ -37,6 +37,8 @@ class Port:
     """Variables of the site, each with the template's."""
     tensors: set[str]
     """Those of the template's that hold any."""
+    keys: Mapping[Hashable, int]
+    """All that the index has given out in its column."""
     fits: dict[int, tuple[Bindings, int]] = field(default_factory=dict)
     """By key: what the site contributes to a match, and a signature that gave that."""
 

@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from graphs import captured, nchw, nhwc, op_names, optimized
+from rule_helpers import run, write
 
 from benchmarks import large_graphs
-from rewrite_engine import Limits, OpPattern, OptionError, Rule, Var, optimize
+from rewrite_engine import Call, Limits, OpPattern, OptionError, Rule, Var, optimize
 
 x, y, z = map(Var, "xyz")
 
@@ -39,6 +40,32 @@ def test_a_limit_stops_the_search_and_the_report_says_which(limits, reason):
     report = optimized(chain, torch.randn(2, 3, 5, 4), limits=limits).report
     assert (report.stop_reason, report.after.permutes) == (reason, 2)
     assert report.after.cost <= report.before.cost
+
+
+@pytest.mark.parametrize(("rounds", "graph"), [(0, "neg(view(x, [2, 3]))"), (1, "neg(x)")])
+def test_a_rule_of_one_conversion_takes_a_round_like_any_other(rounds, graph, tmp_path):
+    path = write(tmp_path, "version 1\nrule idle:\n    view(x, s) => x  if shape(x) == s\n")
+    found = run([path], lambda t: t.view(2, 3).neg(), limits=Limits(iterations=rounds))
+    assert found.graph == graph
+    assert found.report.iterations == rounds
+
+
+def test_a_permute_crosses_an_op_a_round():
+    def function(t):
+        t = nchw(t)
+        for _ in range(20):
+            t = t.sin()
+        return t
+
+    assert optimized(function, torch.randn(2, 3, 5, 4)).report.iterations <= 20 + 3
+
+
+def test_a_rule_that_makes_conversions_without_end_stops_at_a_limit():
+    s = Var("s")
+    longer = OpPattern("view", OpPattern("view", x, Call(lambda s: (*s, 1), s)), s)
+    rules = [Rule("longer", OpPattern("view", x, s), longer)]
+    found = run(rules, lambda t: t.view(6).neg(), limits=Limits(iterations=5, rank=100))
+    assert (found.graph, found.report.stop_reason) == ("neg(view(x, [6]))", "iteration_limit")
 
 
 @pytest.mark.parametrize("rank", [5, 6])
