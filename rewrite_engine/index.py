@@ -83,6 +83,9 @@ class Index:
         if not matchers:
             return
         term, arity, fits = Matched(signature, OWNER), len(operands), self._fits
+        # Numbers are quicker to hash than types.
+        numbers = self._numbers
+        root, *holes = [numbers.setdefault(type, len(numbers)) for type in (result, *operands)]
         for template, match, fillers in matchers:
             try:
                 found = match(term)
@@ -90,21 +93,23 @@ class Index:
                 rule = template.members[0].query.rule
                 raise failure(error).at(rule, self.place(number)) from error
             for bindings, links in found:
-                identities, holds = _identities(map(bindings.__getitem__, template.site.exported))
+                identities, holds = _identities(
+                    map(bindings.__getitem__, template.site.exported), holes
+                )
                 filler = fillers.get((links, arity, holds))
                 if filler is None:
                     filler = fillers[links, arity, holds] = self._filler(
                         template, links, arity, holds
                     )
                 slot, keys, parameters, places = filler
-                identities += (result, number, None)
+                identities += (root, number, None)
                 fit, row = len(fits), slot.relation.rows
                 fits.append((bindings, number, signature))
                 row.append(number)
                 for select, known in keys:
                     row.append(known.setdefault(select(identities), fit))
                 for index in parameters:
-                    row.append(self._numbers.setdefault(identities[index], len(self._numbers)))
+                    row.append(numbers.setdefault(identities[index], len(numbers)))
                 row += places
                 slot.shapes[0].add(len(result.items) or result.shape)
                 for position, (_, index) in enumerate(links, 1):
@@ -199,13 +204,13 @@ def _selection(member: Member, holds: dict[str, int]) -> tuple[int, ...]:
     return root, *sorted([*holds].index(source) for _, source in _exported(member, holds))
 
 
-def _identities(values: Any) -> tuple[list[Hashable], tuple[int, ...]]:
+def _identities(values: Any, holes: list[int]) -> tuple[list[Hashable], tuple[int, ...]]:
     """For each value, what tells it from others, and what it holds."""
     identities: list[Hashable] = []
     holds = []
     for value in values:
         if type(value) is Hole:
-            identities.append((value.type, value.index, value.arity))
+            identities.append((holes[value.index], value.index, value.arity, Hole))
             holds.append(_OPERAND)
         elif type(value) is not tuple:
             is_tensor = isinstance(value, Value)
@@ -215,7 +220,7 @@ def _identities(values: Any) -> tuple[list[Hashable], tuple[int, ...]]:
             identities.append(value)
             holds.append(_PARAMETER)
         else:
-            items, held = _identities(value)
+            items, held = _identities(value, holes)
             identities.append(tuple(items))
             holds.append(_TENSORS if any(held) else _PARAMETER)
     return identities, tuple(holds)

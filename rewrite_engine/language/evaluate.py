@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import kanren
 import unification
@@ -31,6 +31,15 @@ class Declined(Exception):
     """A function answered `None` where a value was needed."""
 
 
+class _Known(NamedTuple):
+    """What the rules declare about an op."""
+
+    names: set[str]
+    """Its own, and those of its families."""
+    descriptions: list[Description]
+    """Those that cover all its tensors: its own, then its families'."""
+
+
 @dataclass
 class Context:
     """The rules and the IR of one run, and what its functions have worked out so far."""
@@ -44,40 +53,40 @@ class Context:
         return name in self.names_of(op)
 
     def names_of(self, op: Op) -> set[str]:
-        key = ("names", op.name, op.variant)
-        if key not in self.memo:
+        return self._known(op).names
+
+    def _known(self, op: Op) -> _Known:
+        key, declared = ("op", op.name, op.variant), self.rules.descriptions
+        known: _Known | None = self.rules.memo.get(key)
+        if known is None:
             names = {op.name, *[tag for tag in self.dialect.tags if self.dialect.has_tag(op, tag)]}
             self._add_families(names)
-            self.memo[key] = names
-            if any(description.roles for description in self.descriptions(op)):
+            families = dict.fromkeys([*self.rules.families, *self.dialect.tags])
+            owners = [op.name, *[family for family in families if family in names]]
+            descriptions = [d for name in owners for d in declared.get(name, ())]
+            if any(description.roles for description in descriptions):
                 names.add(DESCRIBED)
                 self._add_families(names)
-        return self.memo[key]  # type: ignore[no-any-return]
+            tensors = {p.name for p in self.dialect.parameters(op) if p.is_tensor}
+            covering = [
+                d
+                for d in descriptions
+                if not d.roles or ANY_TENSOR in d.roles or tensors <= d.roles.keys()
+            ]
+            known = self.rules.memo[key] = _Known(names, covering)
+        return known
 
     def _add_families(self, names: set[str]) -> None:
         families = self.rules.families.items()
         while more := [f for f, own in families if f not in names and not names.isdisjoint(own)]:
             names.update(more)
 
-    def descriptions(self, op: Op) -> list[Description]:
-        """The op's own descriptions, then those of its families."""
-        key = ("descriptions", op.name, op.variant)
-        if key not in self.memo:
-            declared, names = self.rules.descriptions, self.names_of(op)
-            families = dict.fromkeys([*self.rules.families, *self.dialect.tags])
-            inherited = [f for f in families if f in declared and f in names]
-            self.memo[key] = [d for name in [op.name, *inherited] for d in declared.get(name, ())]
-        return self.memo[key]  # type: ignore[no-any-return]
-
     def description(self, term: Term) -> Description | None:
         """The first description that covers all the term's tensors and whose conditions hold."""
-        tensors = [p.name for p in self.dialect.parameters(term.op) if p.is_tensor]
-        for description in self.descriptions(term.op):
-            roles = description.roles
-            if not roles or ANY_TENSOR in roles or all(name in roles for name in tensors):
-                unset, conditions = _conditions(description)
-                for _ in conditions(unset | term.arguments, self):
-                    return description if roles else None
+        for description in self._known(term.op).descriptions:
+            unset, conditions = _conditions(description)
+            for _ in conditions(unset | term.arguments, self):
+                return description if description.roles else None
         return None
 
 

@@ -139,10 +139,10 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
 
 
 def _schema_names(op: str, context: Context) -> Any:
-    if ("parameters", op) not in context.memo:
+    if ("parameters", op) not in context.rules.memo:
         overloads = context.dialect.overloads(op)
-        context.memo["parameters", op] = {p.name for overload in overloads for p in overload}
-    return context.memo["parameters", op]
+        context.rules.memo["parameters", op] = {p.name for overload in overloads for p in overload}
+    return context.rules.memo["parameters", op]
 
 
 def _holds_tensor(value: Any) -> bool:

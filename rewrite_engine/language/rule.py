@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -215,6 +215,10 @@ class RuleSet:
     conversions: set[str] = field(default_factory=set)
     commutative: set[str] = field(default_factory=set)
     files: set[str] = field(default_factory=set)
+    memo: dict[Hashable, Any] = field(default_factory=dict)
+    """What runs have worked out about ops. A set that has been run is never added to."""
 
     def copy(self) -> RuleSet:
-        return RuleSet(**{name: value.copy() for name, value in vars(self).items()})
+        copied = RuleSet(**{name: value.copy() for name, value in vars(self).items()})
+        copied.memo.clear()
+        return copied
