@@ -171,6 +171,10 @@ class EGraph:
                 conversion = self._conversion("s", "kind")
                 self.add_rule(UPKEEP, body.format(conversion=conversion), actions)
 
+    @property
+    def may_be_crowded(self) -> bool:
+        return bool(self._crowding)
+
     def run_once(self, *rules: str) -> None:
         """Runs these rules over all that the e-graph holds now."""
         self._send_rows()
@@ -208,10 +212,9 @@ class EGraph:
         self._joining.clear()
         runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
         runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
-        if is_last:
-            runs.pop(APPLY_EAGER, None)
         stages = sorted(phase for phase in runs if isinstance(phase, int))
-        phases: list[str | int] = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
+        eager = [APPLY_EAGER, FIND_EAGER] if is_last else [FIND_EAGER, APPLY_EAGER]
+        phases: list[str | int] = [APPLY, *eager, UPKEEP, *stages, ASK]
         return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
 
     def read(self) -> Contents:

@@ -224,14 +224,17 @@ class Joins:
     def eager_questions(self) -> list[tuple[int, ...]]:
         """A query of one op matches every signature that fits it, so its keys are known ahead.
 
-        With their answers at hand, a conversion is undone in the very step that makes it.
+        With their answers at hand, a conversion is undone in the very step that makes it. But a
+        crowded value never gets the conversions that answers name, and then matches must ask.
         """
-        return [
-            (number, key)
-            for number, (_, (port, *_), hits, _) in self.searches.items()
-            if hits.phase == APPLY_EAGER
-            for key in itertools.islice(port.keys.values(), len(port.fits), None)
-        ]
+        questions: list[tuple[int, ...]] = []
+        for number, (_, (port, *_), (hits, phase), _) in self.searches.items():
+            if phase == APPLY_EAGER and self.egraph.may_be_crowded:
+                self.egraph.add_rule(0, hits, self.egraph.asking([str(number), "k0_"]))
+            elif phase == APPLY_EAGER:
+                keys = itertools.islice(port.keys.values(), len(port.fits), None)
+                questions += [(number, key) for key in keys]
+        return questions
 
     def _add_rule(self, atoms: list[_Atom], actions: str) -> str:
         stage = max(atom.stage for atom in atoms)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rewrite_engine.answers import RuleFailed, outputs
 from rewrite_engine.database import open_database
-from rewrite_engine.egraph import EGraph, Step
+from rewrite_engine.egraph import APPLY_EAGER, EGraph, Step
 from rewrite_engine.encoding import Encoder, load_graph
 from rewrite_engine.index import Index
 from rewrite_engine.joins import Joins, Search
@@ -184,6 +184,8 @@ class _Search:
 
     def answer(self, search: Search, key: tuple[int, ...]) -> None:
         query, ports, hits, _ = search
+        if hits.phase == APPLY_EAGER and key[0] in ports[0].fits:
+            return
         rule, result = query.rule, self.result
         bindings, signatures = self.index.match(ports, key)
         if bindings is None:
