@@ -151,8 +151,11 @@ def _reloaded(model, optimized):
     if isinstance(model, routes.Plain):
         return None  # Torch cannot pickle an exported module.
     try:
-        checks.reloaded(model)
+        again = checks.reloaded(model)
     except Exception:
+        return None
+    # Loading a GraphModule traces it, which runs an in-place op on a buffer and then drops it.
+    if checks.contents(again) != checks.contents(model):
         return None
     return checks.runnable(checks.reloaded(optimized))
 

@@ -39,6 +39,14 @@ def _bits(tensor):
     return tensor.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
+def _bytes(tensor):
+    return _bits(tensor).numpy().tobytes() if tensor.numel() else b""
+
+
+def contents(model):
+    return {name: _bytes(tensor) for name, tensor in weights(model).items()}
+
+
 def snapshot(model):
     """All of a model that optimizing it, or running the result, must leave alone."""
     module = graph_module(model)
@@ -48,10 +56,7 @@ def snapshot(model):
         if isinstance(part, fx.GraphModule)
         for n in part.graph.nodes
     ]
-    tensors = {
-        name: (id(t), t.shape, t.stride(), _bits(t).numpy().tobytes() if t.numel() else b"")
-        for name, t in weights(model).items()
-    }
+    tensors = {name: (id(t), t.shape, t.stride(), _bytes(t)) for name, t in weights(model).items()}
     guards = getattr(shape_env(model), "guards", ())
     return nodes, tensors, str(getattr(model, "graph_signature", "")), len(guards)
 
