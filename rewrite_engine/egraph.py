@@ -183,7 +183,7 @@ class EGraph:
     def step(self, is_last: bool) -> Step:
         """Applies the matches that have their answers, then looks for new ones.
 
-        Eager matches are applied as soon as they are found, except in the last step.
+        Eager matches are applied as soon as they are found, unless that might pass a limit.
         """
         self._send_rows()
         changed, matches = self._database.run(self._schedule(is_last))
@@ -213,8 +213,9 @@ class EGraph:
         runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
         runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
         stages = sorted(phase for phase in runs if isinstance(phase, int))
-        eager = [APPLY_EAGER, FIND_EAGER] if is_last else [FIND_EAGER, APPLY_EAGER]
-        phases: list[str | int] = [APPLY, *eager, UPKEEP, *stages, ASK]
+        phases: list[str | int] = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
+        if is_last or self.may_be_crowded:
+            phases[1:4] = APPLY_EAGER, UPKEEP, FIND_EAGER
         return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
 
     def read(self) -> Contents:

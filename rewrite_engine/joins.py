@@ -73,7 +73,7 @@ def _sorts(variables: Iterable[str]) -> list[str]:
 
 class Joins:
     def __init__(self, egraph: EGraph, graph: Graph, nodes: Relation, tame: set[str]) -> None:
-        """`tame` names the rules that are never withdrawn."""
+        """`tame` names the rules that match only conversions, and so are never withdrawn."""
         self.egraph = egraph
         self.graph = graph
         self.nodes = nodes

@@ -102,7 +102,6 @@ class _Search:
         }
         self.given_signatures = [self.intern(graph.signature(node)) for node in graph.nodes]
         self.given_count = len(self.result.signatures)
-        # Rules among conversions match often but add little; `Limits.layouts` bounds those.
         wild = {q.rule.name for q in queries if not q.is_within(context.rules.conversions)}
         tame = {query.rule.name for query in queries} - wild
         self.joins = Joins(egraph, graph, load_graph(egraph, graph, self.given_signatures), tame)
@@ -160,8 +159,12 @@ class _Search:
         return pending
 
     def stop_prolific_rules(self, pending: Counter[str], room: int) -> None:
+        """Rules among conversions match often but add little; `Limits.layouts` bounds those."""
         for name, count in pending.items():
-            if count >= max(_PROLIFIC, room // 4) and name not in self.joins.tame:
+            if count < max(_PROLIFIC, room // 4):
+                continue
+            own = [s.query for s in self.joins.searches.values() if s.query.rule.name == name]
+            if not all(query.is_within(self.context.rules.conversions) for query in own):
                 self.result.stopped_rules.append(name)
                 self.result.stop_reason = StopReason.MATCH_LIMIT
                 self.joins.withdraw(name)

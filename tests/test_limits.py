@@ -117,6 +117,13 @@ def test_a_prolific_rule_is_stopped_and_starves_nothing_else():
     assert report.after.permutes == 0
 
 
+def test_a_rule_that_has_matched_only_conversions_is_not_stopped(tmp_path):
+    rule = "permute(clone?(permute(x, p)), q) => x  if is_identity(compose(p, q))"
+    path = write(tmp_path, f"version 1\nrule cancel:\n    {rule}\n")
+    found = run([path], lambda t: [(t + i).t().t() for i in range(1100)], limits=Limits(nodes=6000))
+    assert (found.report.stop_reason, found.report.after.permutes) == ("saturated", 0)
+
+
 @pytest.mark.parametrize("kind", ["pointwise", "cat", "users"])
 def test_thousands_of_nodes_need_no_recursion(kind):
     module, inputs = large_graphs.KINDS[kind](2500)

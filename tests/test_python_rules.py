@@ -140,3 +140,13 @@ def test_python_is_called_once_for_each_key_that_fits():
 def test_a_malformed_python_rule_is_refused_before_it_matches(build, complaint):
     with pytest.raises(RuleError, match=complaint):
         run(build(), lambda x: x.sin())
+
+
+@pytest.mark.parametrize(
+    ("length", "graph"), [(0, "cos(neg(view(x, [6])))"), (1, "cos(view(x, [6]))")]
+)
+def test_a_starred_wildcard_with_a_condition_is_shown_its_items(length, graph):
+    sizes = [*Var("_", where=lambda items: len(items) == length)]
+    viewed = OpPattern("view", Var("x"), sizes).named("y")
+    rule = Rule("even", OpPattern("cos", OpPattern("neg", viewed)), OpPattern("cos", Var("y")))
+    assert run([rule], lambda t: t.view(6).neg().cos()).graph == graph

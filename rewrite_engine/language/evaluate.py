@@ -149,10 +149,12 @@ def _lister(expressions: Sequence[Any]) -> Evaluator:
 def _arguments(call: Call | OpPattern) -> Evaluator:
     args = _lister(call.args)
     kwargs = {name: evaluator(value) for name, value in call.kwargs.items()}
-    return lambda bindings, context: (
-        args(bindings, context),
-        kwargs and {name: value(bindings, context) for name, value in kwargs.items()},
-    )
+
+    def both(bindings: Bindings, context: Context) -> tuple[Any, Any]:
+        named = kwargs and {name: value(bindings, context) for name, value in kwargs.items()}
+        return args(bindings, context), named
+
+    return both
 
 
 @functools.lru_cache(maxsize=1 << 14)

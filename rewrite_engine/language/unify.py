@@ -90,31 +90,23 @@ def _unify_structure(pattern: Any, value: Any, bindings: Bindings) -> list[Bindi
 
 
 def unify_items(
-    patterns: Sequence[Any], values: Sequence[Any], bindings: Bindings
+    patterns: Sequence[Any], values: Sequence[Any], bindings: Bindings, start: int = 0
 ) -> list[Bindings]:
-    stars = [*map(type, patterns)].count(Star)
-    spare = len(values) - len(patterns) + stars
-    if spare < 0 or (spare and not stars):
-        return []
-    # Each partial match, with how many values its stars have taken.
-    partial = [(bindings, 0)]
-    place = 0
-    for pattern in patterns:
-        extended = []
-        if type(pattern) is Star:
-            stars -= 1
-            for bound, taken in partial:
-                for total in range(taken if stars else spare, spare + 1):
-                    # A wildcard takes no slice, which keeps a search of a long list linear.
-                    if pattern.item.name == WILDCARD and not pattern.item.is_constrained:
-                        extended.append((bound, total))
-                    else:
-                        items = tuple(values[place + taken : place + total])
-                        extended += [(more, total) for more in unify(pattern.item, items, bound)]
-        else:
-            for bound, taken in partial:
-                for more in unify(pattern, values[place + taken], bound):
-                    extended.append((more, taken))
-            place += 1
-        partial = extended
-    return [bound for bound, _ in partial]
+    """Unifies `patterns` with `values[start:]`."""
+    if not patterns:
+        return [bindings] if start == len(values) else []
+    first, rest = patterns[0], patterns[1:]
+    found: list[Bindings] = []
+    if type(first) is not Star:
+        for bound in unify(first, values[start], bindings) if start < len(values) else ():
+            found += unify_items(rest, values, bound, start + 1)
+        return found
+    stars = [*map(type, rest)].count(Star)
+    latest = len(values) - len(rest) + stars
+    # A plain wildcard takes no slice, which keeps a search of a long list linear.
+    is_ignored = first.item.name == WILDCARD and not first.item.is_constrained
+    for end in range(start if stars else max(start, latest), latest + 1):
+        starred = bindings if is_ignored else bind(first.item, tuple(values[start:end]), bindings)
+        if starred is not None:
+            found += unify_items(rest, values, starred, end)
+    return found
