@@ -9,14 +9,14 @@ from rewrite_engine import Call, Limits, OpPattern, Rule, Var, optimize
 from rewrite_engine.api import rule_set
 from rewrite_engine.language.patterns import mapped, walk
 
-# Enough to take a permute across an op, fuse it with the next and tidy up.
-_ONE_MOVE = Limits(iterations=3)
+# Enough to take a permute across an op or two, fuse it with the next and tidy up.
+_SHORT_MOVES = Limits(iterations=3)
 
 
 def optimize_greedily(program: ExportedProgram) -> ExportedProgram:
     """Commits to the best short moves, over and over, until none lowers the cost."""
     while True:
-        result = optimize(program, limits=_ONE_MOVE)
+        result = optimize(program, limits=_SHORT_MOVES)
         program = result.model
         if result.report.after.cost >= result.report.before.cost:
             return program
