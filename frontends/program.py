@@ -112,10 +112,10 @@ def _assemble(
     new_specs = {new: _own(specs[old]) for old, new in emitted.inputs.items()}
     changing = stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}
     copies = private_copies([stored[old] for old in changing], stored.values())
-    for old, tensor in stored.items() if copies else ():
+    for old, tensor in stored.items():
         if id(tensor) in copies:
             store_of(specs[old])[str(specs[old].target)] = copies[id(tensor)]
-    taken = {name.partition(".")[0] for name in (*state_dict, *constants) if emitted.constants}
+    taken = {name.partition(".")[0] for name in (*state_dict, *constants)}
     for constant in emitted.constants:
         spec = specs[constant.source]
         target = f"{str(spec.target).replace('.', '_')}_folded"

@@ -101,7 +101,7 @@ def _is_flat_rate(query: Query) -> bool:
 
 
 def _is_cost(answer: Any) -> bool:
-    return isinstance(answer, (float, int, numbers.Real)) and float(answer) >= 0
+    return isinstance(answer, numbers.Real) and float(answer) >= 0
 
 
 def _complaint(answer: Any, signature: Signature) -> str:

@@ -117,6 +117,8 @@ class EGraph:
         self._uncounted: list[int] = []
         self._conversion = self.relation("conversion", 2)
         self._may_loop = self.relation("loop", 1)
+        # A conversion of an e-class into itself tells no rule anything.
+        self.add_rule(UPKEEP, f"(= a (Node s a)) {self._may_loop('s')}", "(subsume (Node s a))")
 
     def relation(self, name: Hashable, width: int) -> Relation:
         padding = -(1 + width) % _WIDTH_STEP
@@ -157,9 +159,7 @@ class EGraph:
         Counting them is dear, and waits until so many have one `source`: their operand's shape.
         """
         if may_loop:
-            # A conversion of an e-class into itself tells no rule anything.
             self._may_loop.rows.append(signature)
-            self.add_rule(UPKEEP, f"(= a (Node s a)) {self._may_loop('s')}", "(subsume (Node s a))")
         (self._conversion.rows if self._crowding else self._uncounted).extend((signature, kind))
         self._conversions[kind, source] += 1
         if self._conversions[kind, source] > self._layouts and not self._crowding:
@@ -213,9 +213,11 @@ class EGraph:
         runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
         runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
         stages = sorted(phase for phase in runs if isinstance(phase, int))
-        phases: list[str | int] = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
+        phases: list[str | int]
         if is_last or self.may_be_crowded:
-            phases[1:4] = APPLY_EAGER, UPKEEP, FIND_EAGER
+            phases = [APPLY, APPLY_EAGER, UPKEEP, FIND_EAGER, *stages, ASK]
+        else:
+            phases = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
         return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
 
     def read(self) -> Contents:

@@ -23,7 +23,7 @@ from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.templates import OWNER, Member, Template, templates
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.slots import Port, Slot
-from rewrite_engine.terms import INTEGERS, Signature, Term, Value
+from rewrite_engine.terms import INTEGERS, Signature, Term, Type, Value
 
 _PARAMETER, _OPERAND, _TENSORS = range(3)
 """What a variable holds: no tensor, one of the op's operands, or tensors in any other way."""
@@ -111,9 +111,9 @@ class Index:
                 for index in parameters:
                     row.append(numbers.setdefault(identities[index], len(numbers)))
                 row += places
-                slot.shapes[0].add(len(result.items) or result.shape)
+                slot.shapes[0].add(_shape(result))
                 for position, (_, index) in enumerate(links, 1):
-                    slot.shapes[position].add(len(operands[index].items) or operands[index].shape)
+                    slot.shapes[position].add(_shape(operands[index]))
 
     def match(self, ports: Sequence[Port], key: Sequence[int]) -> tuple[Bindings | None, list[int]]:
         """The bindings, if the sites agree on them, and a signature for each site."""
@@ -202,6 +202,10 @@ def _selection(member: Member, holds: dict[str, int]) -> tuple[int, ...]:
     """What a site needs of a fit's identities, which end in its type, its signature and `None`."""
     root = (-2 if member.query.rule.replace else -3) if member.site.is_root else -1
     return root, *sorted([*holds].index(source) for _, source in _exported(member, holds))
+
+
+def _shape(type: Type) -> Hashable:
+    return len(type.items) or type.shape
 
 
 def _identities(values: Any, holes: list[int]) -> tuple[list[Hashable], tuple[int, ...]]:

@@ -146,7 +146,7 @@ def find_effects(graph: Annotated, ignored: set[fx.Node]) -> Effects:
         for node in graph.nodes[:-1]
         if node not in ignored
     }
-    if all(own is _PLAIN or not (own.writes or own.exposes) for own in behaviours.values()):
+    if not any(own.writes or own.exposes for own in behaviours.values()):
         pinned = {node for node, own in behaviours.items() if own.is_pinned}
         if not any(map(_switches_mode, pinned)):
             return Effects(pinned)

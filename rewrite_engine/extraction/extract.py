@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from rewrite_engine.extraction.problem import Option, Problem
+from rewrite_engine.extraction.problem import Option, Problem, components
 from rewrite_engine.extraction.solve import Extraction, solve
 from rewrite_engine.saturation import Saturated
 from rewrite_engine.terms import Graph, Node, Signature, record
@@ -87,12 +87,12 @@ def _pose(
     # Forbidden nodes stay possible where nothing else is, and any other cost weighs less.
     own_costs = (costs[nodes[index].signature] for index in saturated.given)
     penalty = 1e3 * max(sum(c for c in own_costs if c < math.inf), unit / _BIAS_SHARE)
-    stored = _stored_classes(saturated, converts)
+    stored = _stored_classes(saturated, converts, classes)
     options = []
     for index, (number, children, eclass) in enumerate(nodes):
         price, bias = costs[number], biases[number]
         if converts[number] and signatures[number].type.constant:
-            if eclass in stored:
+            if stored[eclass]:
                 bias = unit / 2
             elif cost(_at_run_time(signatures[number])):
                 price = _UNSTORED * unit
@@ -114,20 +114,20 @@ def _at_run_time(signature: Signature) -> Signature:
     return Signature(signature.op, operands, signature.type._replace(constant=False))
 
 
-def _stored_classes(saturated: Saturated, converts: list[bool]) -> set[int]:
-    """The e-classes that are layouts of a constant that needs no computing."""
-    types = [signature.type for signature in saturated.signatures]
-    neighbours, pending = defaultdict(list), []
+def _stored_classes(saturated: Saturated, converts: list[bool], classes: int) -> list[bool]:
+    """Whether each e-class is a layout of a constant that needs no computing."""
+    results, operands, leaves = [], [], []
     for number, children, eclass in saturated.nodes:
-        if types[number].constant:
+        signature = saturated.signatures[number]
+        if signature.type.constant:
             if converts[number]:
-                neighbours[eclass].append(children[0])
-                neighbours[children[0]].append(eclass)
-            elif types[number].stored:
-                pending.append(eclass)
-    for eclass in pending:
-        pending += neighbours.pop(eclass, ())
-    return set(pending)
+                results.append(eclass)
+                operands.append(children[0])
+            elif signature.type.stored:
+                leaves.append(eclass)
+    value = components(classes, results, operands, "weak")
+    stored = {value[leaf] for leaf in leaves}
+    return [number in stored for number in value]
 
 
 def _rebuild(saturated: Saturated, problem: Problem, extraction: Extraction) -> Graph:

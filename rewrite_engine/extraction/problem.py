@@ -38,13 +38,13 @@ class Problem:
 
 
 def components(
-    size: int, sources: Sequence[int], targets: Sequence[int], connection: Literal["weak", "strong"]
+    size: int, tails: Sequence[int], heads: Sequence[int], connection: Literal["weak", "strong"]
 ) -> list[int]:
-    """For each vertex, the number of its component."""
-    if not sources:
+    """For each vertex, the number of its component. Each edge goes from a tail to its head."""
+    if not tails:
         return list(range(size))
     # scipy's search for strong components never ends if an edge is there twice.
-    starts, ends = np.divmod(np.unique(np.array(sources) * size + targets), size)
+    starts, ends = np.divmod(np.unique(np.array(tails) * size + heads), size)
     rows = np.searchsorted(starts, np.arange(size + 1)).astype(np.int32)
     matrix = csr_array((np.ones(len(ends)), ends.astype(np.int32), rows), (size, size))
     labels: list[int] = connected_components(matrix, connection=connection)[1].tolist()
