@@ -155,7 +155,8 @@ def _reloaded(model, optimized):
     except Exception:
         return None
     # Loading a GraphModule traces it, which runs an in-place op on a buffer and then drops it.
-    if checks.contents(again) != checks.contents(model):
+    before, after = checks.contents(model), checks.contents(again)
+    if any(before[name] != after[name] for name in before.keys() & after.keys()):
         return None
     return checks.runnable(checks.reloaded(optimized))
 
