@@ -6,19 +6,16 @@ from dataclasses import dataclass, field
 from torch import fx
 from torch._ops import HigherOrderOperator
 
-from rewrite_engine.causes import Causes
-from rewrite_engine.frontends.fx import provenance
 from rewrite_engine.frontends.fx.calls import Annotated, attribute
+from rewrite_engine.frontends.fx.census import count
 from rewrite_engine.frontends.fx.effects import CONTROL_FLOW
 from rewrite_engine.frontends.fx.emit import Emitted, emit
 from rewrite_engine.frontends.fx.folding import Folding, fold
 from rewrite_engine.frontends.fx.lower import Boundary, Lowered, lower
 from rewrite_engine.frontends.fx.modules import assemble, stored_attributes
 from rewrite_engine.frontends.fx.propagate import needs_running
-from rewrite_engine.language.evaluate import Context
 from rewrite_engine.pipeline import Pipeline
-from rewrite_engine.report import RemainingPermute
-from rewrite_engine.terms import OPAQUE, Graph
+from rewrite_engine.terms import Graph
 
 _HAS_BODIES = CONTROL_FLOW | {"wrap_with_set_grad_enabled"}
 
@@ -66,7 +63,7 @@ def rewrite(
             result = Rewritten(
                 lowered, lowered.graph, emit(lowered.graph, lowered, boundary, Folding())
             )
-        _count(result, pipeline)
+        count(lowered, result.graph, result.emitted, pipeline)
     for target, body in _bodies(annotated).items():
         values = {node: node.meta.get("val") for node in body.graph.nodes}
         inner = Annotated(body, values, stored=stored_attributes(body))
@@ -102,41 +99,3 @@ def _bodies(annotated: Annotated) -> dict[str, fx.GraphModule]:
 
 def _takes_bodies(node: fx.Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) and node.target.name() in _HAS_BODIES
-
-
-def _permutes(graph: Graph) -> list[int]:
-    return [i for i, n in enumerate(graph.nodes) if n.op.name == "permute" and not n.type.constant]
-
-
-def _count(result: Rewritten, pipeline: Pipeline) -> None:
-    report, graph, lowered = pipeline.report, result.graph, result.lowered
-    report.before.nodes += len(lowered.annotated.nodes)
-    report.after.nodes += len(result.emitted.graph.nodes)
-    for census, counted in ((report.before, lowered.graph), (report.after, graph)):
-        sizes = [counted.nodes[index].type.nbytes for index in _permutes(counted)]
-        census.permutes += len(sizes)
-        census.permuted_bytes += sum(sizes)
-    causes = Causes(graph, Context(pipeline.rules, lowered.dialect))
-    for index in _permutes(graph):
-        node = graph.nodes[index]
-        source = lowered.sources[node.origin]
-        report.remaining.append(
-            RemainingPermute(
-                result.emitted.nodes[index].name,
-                node.type.nbytes,
-                causes.producer(index),
-                causes.consumers(index),
-                provenance.source_line(source),
-                _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
-            )
-        )
-
-
-def _obstacle(permute: fx.Node, lowered: Lowered) -> str:
-    if permute in lowered.effects.written:
-        return "its memory is written in place, which `run_decompositions()` would undo"
-    if permute in lowered.effects.exposed:
-        return "an op sees its strides"
-    if permute in lowered.effects.pinned:
-        return "it must keep its place among ops with effects"
-    return "it is a preserved module's argument or result, or of a type that rules do not take"

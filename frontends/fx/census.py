@@ -1,0 +1,51 @@
+"""One graph's figures for the report, before and after."""
+
+from torch import fx
+
+from rewrite_engine.causes import Causes
+from rewrite_engine.frontends.fx import provenance
+from rewrite_engine.frontends.fx.emit import Emitted
+from rewrite_engine.frontends.fx.lower import Lowered
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.pipeline import Pipeline
+from rewrite_engine.report import RemainingPermute
+from rewrite_engine.terms import OPAQUE, Graph
+
+
+def _permutes(graph: Graph) -> list[int]:
+    return [i for i, n in enumerate(graph.nodes) if n.op.name == "permute" and not n.type.constant]
+
+
+def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) -> None:
+    """`graph` is what was extracted from `lowered`, and `emitted` what was written for it."""
+    report = pipeline.report
+    report.before.nodes += len(lowered.annotated.nodes)
+    report.after.nodes += len(emitted.graph.nodes)
+    for census, counted in ((report.before, lowered.graph), (report.after, graph)):
+        sizes = [counted.nodes[index].type.nbytes for index in _permutes(counted)]
+        census.permutes += len(sizes)
+        census.permuted_bytes += sum(sizes)
+    causes = Causes(graph, Context(pipeline.rules, lowered.dialect))
+    for index in _permutes(graph):
+        node = graph.nodes[index]
+        source = lowered.sources[node.origin]
+        report.remaining.append(
+            RemainingPermute(
+                emitted.nodes[index].name,
+                node.type.nbytes,
+                causes.producer(index),
+                causes.consumers(index),
+                provenance.source_line(source),
+                _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
+            )
+        )
+
+
+def _obstacle(permute: fx.Node, lowered: Lowered) -> str:
+    if permute in lowered.effects.written:
+        return "its memory is written in place, which `run_decompositions()` would undo"
+    if permute in lowered.effects.exposed:
+        return "an op sees its strides"
+    if permute in lowered.effects.pinned:
+        return "it must keep its place among ops with effects"
+    return "it is a preserved module's argument or result, or of a type that rules do not take"
