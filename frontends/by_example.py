@@ -4,8 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from rewrite_engine.api import rule_set
 from rewrite_engine.errors import RuleError
-from rewrite_engine.frontends.fx.lower import Boundary, Lowered, lower
+from rewrite_engine.frontends.fx.boundary import Boundary
+from rewrite_engine.frontends.fx.lower import Lowered, lower
 from rewrite_engine.frontends.graph_module import annotate_module
 from rewrite_engine.frontends.trace import TracedFunction
 from rewrite_engine.language.patterns import Call, Let, OpPattern, Var, names
@@ -68,7 +70,9 @@ class _Side:
         def refusal(reason: str) -> RuleError:
             return RuleError(f"rule {rule}: `{side}` {reason}")
 
-        self.lowered: Lowered = lower(annotate_module(function.graph_module, None), Boundary())
+        annotated = annotate_module(function.graph_module, None)
+        boundary = Boundary(exact_strides=True, is_guarded=True)
+        self.lowered: Lowered = lower(annotated, boundary, rule_set([]), {})
         self.graph = self.lowered.graph
         kinds = [source.op for source in self.lowered.sources]
         self.inputs = [index for index, kind in enumerate(kinds) if kind == "placeholder"]

@@ -1,5 +1,6 @@
 """The `torch.compile` back end that the entry point `rewrite_engine` names."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch._functorch._aot_autograd.utils import make_boxed_func
 
 from rewrite_engine.api import new_pipeline
 from rewrite_engine.errors import OptionError
+from rewrite_engine.frontends.caller import undisturbed
 from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.graph_module import optimize_graph_module
 from rewrite_engine.frontends.job import Job
@@ -45,17 +47,30 @@ def backend(
 
     def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         # AOTAutograd has recorded each output's strides, and replays views by them.
-        job = Job(new_pipeline(*search), fold_constants=False, exact_strides=True)
-        with fakes.for_real():
+        job = Job(new_pipeline(*search), fold_constants=False, exact_strides=True, is_guarded=True)
+        with undisturbed(), fakes.for_real():
             outcome = optimize_graph_module(graph, job)
         _log.info("%s", job.pipeline.report)
         rewritten = outcome.model if outcome.rewritten.is_changed else graph
         compiled = rewritten if then is None else then(rewritten, inputs)
         if not callable(compiled):
             raise OptionError(f"`then` must return the compiled function, not {compiled!r}")
-        return make_boxed_func(compiled)
+        return compiled if _is_boxed(compiled) else make_boxed_func(compiled)
 
     return aot_autograd(fw_compiler=compile_graph)(module, example_inputs)
+
+
+def _is_boxed(function: Callable[..., Any]) -> bool:
+    """Whether it takes one list. Dynamo's back ends inherit the mark, and yet take `*args`."""
+    if not getattr(function, "_boxed_call", False):
+        return False
+
+    def flags(wrapper: Any) -> int:
+        code = getattr(wrapper, "__code__", None)
+        return code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) if code else 0
+
+    outermost = inspect.unwrap(function, stop=lambda f: not flags(f) & inspect.CO_VARKEYWORDS)
+    return flags(outermost) != inspect.CO_VARARGS
 
 
 def _checked(options: Mapping[str, Any], mode: str | None) -> Mapping[str, Any]:

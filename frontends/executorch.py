@@ -1,5 +1,7 @@
 """`optimize` as a pass for ExecuTorch's pass managers."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,11 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from rewrite_engine.api import Rules, listed_rules, new_pipeline, optimize
+from rewrite_engine.api import Rules, listed_rules, new_pipeline, run
 from rewrite_engine.cost import CostFunction
 from rewrite_engine.errors import ModelError
 from rewrite_engine.frontends.fx import schemas
+from rewrite_engine.frontends.job import Job
 from rewrite_engine.limits import Limits
 from rewrite_engine.report import Report
 
@@ -27,7 +30,6 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
     """Optimizes an edge program, or a bare graph module. The options are those of `optimize`.
 
     Attributes:
-        report: The last run's report, or `None` before the first.
         input_orders: The last run's order for each freed input.
         output_orders: The same for outputs.
     """
@@ -47,17 +49,27 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
         self._rules = listed_rules(rules)
         # A pass manager buries a pass's errors under its own, so bad options are refused here.
         new_pipeline(self._rules, cost, limits)
-        self._options: dict[str, Any] = {
-            "cost": cost,
-            "limits": limits,
-            "fold_constants": fold_constants,
-            "verify": verify,
-            "free_inputs": free_inputs,
-            "free_outputs": free_outputs,
-        }
-        self.report: Report | None = None
+        self._cost, self._limits, self._verify = cost, limits, verify
+        self._fold_constants, self._freed = fold_constants, (free_inputs, free_outputs)
+        self._reports: list[Report] = []
+        self._is_read = False
         self.input_orders: dict[int, tuple[int, ...]] = {}
         self.output_orders: dict[int, tuple[int, ...]] = {}
+
+    @property
+    def reports(self) -> list[Report]:
+        """One for each run of the latest series. A run after a report was read starts a new one."""
+        self._is_read = True
+        return self._reports
+
+    @property
+    def report(self) -> Report | None:
+        """The sum of `reports`, and so of all the methods that one lowering went through."""
+        return functools.reduce(operator.add, self.reports) if self.reports else None
+
+    def __call__(self, model: ExportedProgram | fx.GraphModule) -> Any:
+        # A program's base class may reach into it before `call`, and a graph module is none.
+        return super().__call__(model) if isinstance(model, ExportedProgram) else self.call(model)
 
     def call(self, model: ExportedProgram | fx.GraphModule) -> Any:
         """An `ExportedProgramPassResult` for a program, and a `PassResult` for a graph module."""
@@ -67,8 +79,12 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
                 "for an EdgeProgramManager, use its `transform([RewritePass()])`"
             )
         # The user's rules come last, so that their descriptions and costs win.
-        result = optimize(model, rules=[*_delegation_rules(model), *self._rules], **self._options)
-        self.report = result.report
+        rules = [*_delegation_rules(model), *self._rules]
+        pipeline = new_pipeline(rules, self._cost, self._limits, any(self._freed))
+        job = Job(pipeline, None, self._fold_constants, *self._freed, shares_buffers=True)
+        result = run(model, job, self._verify)
+        self._reports = [*([] if self._is_read else self._reports), result.report]
+        self._is_read = False
         self.input_orders, self.output_orders = result.input_orders, result.output_orders
         is_changed = result._outcome.rewritten.is_changed
         answer: Any = (

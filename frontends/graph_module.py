@@ -9,12 +9,12 @@ from torch.fx.graph import _PyTreeCodeGen
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError
+from rewrite_engine.frontends.fx.boundary import Boundary
 from rewrite_engine.frontends.fx.calls import Annotated, attribute, nodes_in
-from rewrite_engine.frontends.fx.lower import Boundary
-from rewrite_engine.frontends.fx.modules import assemble, stored_attributes
+from rewrite_engine.frontends.fx.modules import assemble, with_attributes
 from rewrite_engine.frontends.fx.propagate import needs_running, propagate
 from rewrite_engine.frontends.fx.rewriting import rewrite
-from rewrite_engine.frontends.job import Inputs, Job, Outcome, chosen
+from rewrite_engine.frontends.job import Inputs, Job, Outcome, chosen, shared_buffers
 
 
 def optimize_graph_module(module: fx.GraphModule, job: Job) -> Outcome:
@@ -23,14 +23,22 @@ def optimize_graph_module(module: fx.GraphModule, job: Job) -> Outcome:
     free_inputs = chosen(annotated.placeholders, job.free_inputs, "input")
     free_outputs = chosen(nodes_in(annotated.nodes[-1].args), job.free_outputs, "output")
     boundary = Boundary(
+        variables=shared_buffers(annotated, job),
         free_inputs=set(free_inputs.values()),
         free_outputs=set(free_outputs),
+        folds_constants=job.fold_constants,
         exact_strides=job.exact_strides,
+        is_guarded=job.is_guarded,
     )
-    rewritten = rewrite(annotated, boundary, job.pipeline, job.fold_constants)
+    rewritten = rewrite(annotated, boundary, job.pipeline)
     emitted = rewritten.emitted
+    effects = rewritten.lowered.effects
+    foreign = {node for node, seen in annotated.observed.items() if seen.is_foreign}
     changing = [
-        t for node, t in annotated.stored.items() if node in rewritten.lowered.effects.written
+        tensor
+        for node, tensor in annotated.stored.items()
+        if node in effects.overwritten
+        or not (isinstance(tensor, torch.nn.Parameter) or foreign.isdisjoint(node.users))
     ]
     for node in module.graph.find_nodes(op="call_module", sort=False) if annotated.observed else ():
         changing += attribute(module, node.target).buffers()
@@ -52,8 +60,7 @@ def annotate_module(module: fx.GraphModule, examples: Inputs | None) -> Annotate
     else:
         flat = None if examples is None else flat_inputs(module, examples)
         annotated = propagate(module, flat)
-    annotated.stored = stored_attributes(module)
-    return annotated
+    return with_attributes(annotated)
 
 
 def flat_inputs(module: fx.GraphModule, examples: Inputs) -> list[Any]:

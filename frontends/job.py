@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from torch import fx, nn
+
 from rewrite_engine.errors import OptionError
+from rewrite_engine.frontends.fx.calls import Annotated
 from rewrite_engine.frontends.fx.rewriting import Rewritten
 from rewrite_engine.pipeline import Pipeline
 
@@ -25,6 +28,14 @@ class Job:
     free_inputs: Sequence[int] = ()
     free_outputs: Sequence[int] = ()
     exact_strides: bool = False
+    is_guarded: bool = False
+    shares_buffers: bool = False
+    """Whether the model is one of several methods, of which another may write its buffers."""
+
+
+def shared_buffers(graph: Annotated, job: Job) -> set[fx.Node]:
+    stored = graph.stored.items() if job.shares_buffers else ()
+    return {n for n, tensor in stored if not isinstance(tensor, nn.Parameter)} - graph.literals
 
 
 class Outcome(NamedTuple):

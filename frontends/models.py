@@ -29,7 +29,9 @@ def optimize_model(model: Any, job: Job) -> Outcome:
             raise OptionError(
                 "a traced function keeps its signature, so its layouts cannot be freed"
             )
-        outcome = optimize_graph_module(model.graph_module, dataclasses.replace(job, examples=None))
+        # A call lays its arguments out as they were traced.
+        as_traced = dataclasses.replace(job, examples=None, is_guarded=True)
+        outcome = optimize_graph_module(model.graph_module, as_traced)
         return outcome._replace(model=model.with_graph(outcome.model))
     if isinstance(model, nn.Module):
         with job.pipeline.phase("export"):

@@ -14,14 +14,15 @@ from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError
 from rewrite_engine.frontends.fx import fakes
-from rewrite_engine.frontends.fx.calls import Annotated
+from rewrite_engine.frontends.fx.boundary import Boundary
+from rewrite_engine.frontends.fx.calls import Annotated, is_made_by_tool
 from rewrite_engine.frontends.fx.emit import Emitted
-from rewrite_engine.frontends.fx.lower import Boundary
 from rewrite_engine.frontends.fx.modules import like_source, root_for
+from rewrite_engine.frontends.fx.nesting import place_in_modules
 from rewrite_engine.frontends.fx.propagate import needs_running, propagate
 from rewrite_engine.frontends.fx.rewriting import Rewritten, rewrite
 from rewrite_engine.frontends.fx.shells import private_copies
-from rewrite_engine.frontends.job import Job, Orders, Outcome, chosen
+from rewrite_engine.frontends.job import Job, Orders, Outcome, chosen, shared_buffers
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _UPDATES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
@@ -48,14 +49,17 @@ def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
         if entry.signature
         for argument in (*entry.signature.inputs, *entry.signature.outputs)
     }
+    trained = {spec.target for spec in signature.output_specs if "GRADIENT" in spec.kind.name}
     boundary = Boundary(
         changing=_changing(program, annotated, specs),
         updates={slot for slot, kind in kinds if slot is not None and kind.name in _UPDATES},
+        variables=shared_buffers(annotated, job) | {n for n in specs if specs[n].target in trained},
         watched=[node for node in annotated.nodes if node.name in recorded],
         free_inputs=set(free_inputs.values()),
         free_outputs={slot for slot in free_outputs.values() if slot is not None},
+        folds_constants=job.fold_constants,
     )
-    rewritten = rewrite(annotated, boundary, job.pipeline, job.fold_constants)
+    rewritten = rewrite(annotated, boundary, job.pipeline)
     emitted = rewritten.emitted
     input_orders = {
         position: emitted.input_orders.get(node, tuple(range(annotated.values[node].dim())))
@@ -80,6 +84,8 @@ def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node,
     for node, spec in specs.items():
         if spec.kind in _STORED:
             annotated.stored[node] = weights[str(spec.target)]
+            if spec.kind == InputKind.CONSTANT_TENSOR or is_made_by_tool(spec.target):
+                annotated.literals.add(node)
     return annotated, specs
 
 
@@ -115,10 +121,11 @@ def _assemble(
     for old, tensor in stored.items():
         if id(tensor) in copies:
             store_of(specs[old])[str(specs[old].target)] = copies[id(tensor)]
-    taken = {name.partition(".")[0] for name in (*state_dict, *constants)}
+    names = [name.split(".") for name in (*state_dict, *constants)] if emitted.constants else []
+    taken = {".".join(parts[: end + 1]) for parts in names for end in range(len(parts))}
     for constant in emitted.constants:
         spec = specs[constant.source]
-        target = f"{str(spec.target).replace('.', '_')}_folded"
+        target = f"{spec.target}{constant.suffix}"
         while target in taken:
             target += "_"
         taken.add(target)
@@ -129,8 +136,7 @@ def _assemble(
         store_of(specs[old]).pop(str(specs[old].target), None)
 
     graph = emitted.graph
-    if boundary.watched:
-        _place_in_modules(graph)
+    place_in_modules(graph, program.graph, keeps_calls=bool(boundary.watched))
     returned = pytree.tree_leaves(graph.output_node().args[0], is_leaf=lambda leaf: leaf is None)
     output_specs = [_own(spec) for spec in program.graph_signature.output_specs]
     for spec, value in zip(output_specs, returned, strict=True):
@@ -179,14 +185,6 @@ def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
         if not old.users and fakes.storage_of(tensor) in gone:
             emitted.dropped.append(old)
             emitted.graph.erase_node(emitted.inputs.pop(old))
-
-
-def _place_in_modules(graph: fx.Graph) -> None:
-    """`unflatten` must find each node within a module whose signature is preserved."""
-    for node in reversed(graph.nodes):
-        stacks = [u.meta["nn_module_stack"] for u in node.users if "nn_module_stack" in u.meta]
-        if node.op == "call_function" and stacks:
-            node.meta.setdefault("nn_module_stack", dict(stacks[0]))
 
 
 def _module_calls(program: ExportedProgram, emitted: Emitted) -> list[Any]:

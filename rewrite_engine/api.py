@@ -10,6 +10,7 @@ from typing import Any
 from rewrite_engine.collector import collector_paused
 from rewrite_engine.cost import CostFunction
 from rewrite_engine.errors import OptionError
+from rewrite_engine.frontends.caller import undisturbed
 from rewrite_engine.frontends.fx.dialect import TorchDialect
 from rewrite_engine.frontends.fx.rewriting import Rewritten
 from rewrite_engine.frontends.job import Job, Outcome, as_inputs
@@ -89,26 +90,33 @@ def optimize(
         free_inputs: Positions, among the flattened inputs, of those that may change layout.
         free_outputs: The same for outputs.
     """
-    chosen = listed_rules(rules) + ([BOUNDARY] if free_inputs or free_outputs else [])
-    pipeline = new_pipeline(chosen, cost, limits)
+    pipeline = new_pipeline(rules, cost, limits, bool(free_inputs or free_outputs))
     job = Job(pipeline, as_inputs(example_inputs), fold_constants, free_inputs, free_outputs)
-    with collector_paused():
+    return run(model, job, verify)
+
+
+def run(model: Any, job: Job, verify: bool) -> Result:
+    pipeline = job.pipeline
+    with undisturbed(), collector_paused():
         outcome = optimize_model(model, job)
     if verify:
         from rewrite_engine.frontends.verify import verify_outcome
 
-        with pipeline.phase("verify"):
+        with undisturbed(), pipeline.phase("verify"):
             verify_outcome(model, outcome, job.examples, pipeline.report)
     orders = outcome.input_orders, outcome.output_orders
     return Result(outcome.model, pipeline.report, *orders, outcome, pipeline)
 
 
-def new_pipeline(rules: Rules, cost: CostFunction | None, limits: Limits | None) -> Pipeline:
+def new_pipeline(
+    rules: Rules, cost: CostFunction | None, limits: Limits | None, frees_layouts: bool = False
+) -> Pipeline:
     if cost is not None and not callable(cost):
         raise OptionError(f"cost must be a function of a term, not {cost!r}")
     if limits is not None and not isinstance(limits, Limits):
         raise OptionError(f"limits must be a `Limits`, not {limits!r}")
-    return Pipeline(rule_set(rules), cost, limits or Limits())
+    chosen = listed_rules(rules) + [BOUNDARY] * frees_layouts
+    return Pipeline(rule_set(chosen), cost, limits or Limits())
 
 
 def rule_set(rules: Rules) -> RuleSet:
@@ -138,9 +146,13 @@ def _resolved(source: Any) -> Rule | Path:
     return Path(source).absolute()
 
 
+def _loader(rules: RuleSet) -> Loader:
+    return Loader(rules, TorchDialect(rules), SETS)
+
+
 @functools.cache
 def _prelude() -> RuleSet:
-    loader = Loader(RuleSet(), TorchDialect(), SETS)
+    loader = _loader(RuleSet())
     for path in PRELUDE:
         loader.add_file(path)
     return loader.rules
@@ -151,7 +163,7 @@ def _cached_rules(
     sources: tuple[Rule | Path, ...], _functions: object
 ) -> tuple[RuleSet, list[tuple[str, bytes | None]]]:
     """Also what the user's files held: they, like the functions, may change between calls."""
-    loader = Loader(_prelude().copy(), TorchDialect(), SETS)
+    loader = _loader(_prelude().copy())
     for source in sources:
         if isinstance(source, Rule):
             loader.add_rule(source)

@@ -14,7 +14,7 @@ from rewrite_engine.rules import (  # noqa: F401
 
 _FOLDER = Path(__file__).parent
 
-PRELUDE = [_FOLDER / "ops.rules", _FOLDER / "costs.rules"]
+PRELUDE = [_FOLDER / f"{name}.rules" for name in ("ops", "costs", "strides")]
 """Declarations that hold whichever rules are chosen."""
 
 SETS = {name: _FOLDER / f"{name}.rules" for name in ("layout", "matmul", "fusion")}

@@ -108,3 +108,8 @@ def cat_of_views(parts: Sequence[Value], axis: int, shape: Shape) -> Value | Non
             type = parts[0].type._replace(constant=all(part.constant for part in parts))
             return Term(op, tuple(views), type.with_shape(shape))
     return None
+
+
+@register
+def symbolic_sizes(shape: Shape) -> int:
+    return sum(not isinstance(size, int) for size in shape)

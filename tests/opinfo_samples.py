@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewrite_engine import optimize
 from rewrite_engine.frontends.fx import schemas
-from rewrite_engine.frontends.fx.effects import is_pure
+from rewrite_engine.frontends.fx.natures import is_pure
 
 aten = torch.ops.aten
 MAX_ELEMENTS = 30_000

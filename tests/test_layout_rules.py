@@ -222,7 +222,7 @@ def test_an_output_stays_contiguous_where_torchs_fake_strides_are_wrong():
 
         def forward(self, x):
             y = self.norm(x.t())
-            return y.t(), y
+            return y.t().neg(), y
 
     x = torch.randn(9, 3)
     result = optimize(Model(), x)

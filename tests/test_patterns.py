@@ -341,7 +341,7 @@ def test_replacements_follow_each_other(tmp_path):
 def test_where_binds_and_takes_apart(tmp_path):
     text = "replace r: sum(x) => sum(view(x, [n])) where [rows, columns] = shape(x)"
     rules = write(tmp_path, f"{text} where n = rows * columns")
-    assert run(rules, lambda x: x.sum()).graph.startswith("sum(view(x, [6])")
+    assert run(rules, lambda x: (x @ x.t()).sum()).graph.startswith("sum(view(mm(x, t(x)), [4])")
     assert run(rules, lambda x: x.sum(), (2, 3, 4)).graph == "sum(x)"
 
 

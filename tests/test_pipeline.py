@@ -12,7 +12,7 @@ from rewrite_engine.frontends.graph_module import annotate_module
 
 def attempt(pipeline):
     module = captured(lambda x: x.t().sin().t().cos().t(), torch.randn(2, 3))
-    rewrite(annotate_module(module, None), Boundary(), pipeline, fold_constants=True)
+    rewrite(annotate_module(module, None), Boundary(), pipeline)
 
 
 def test_rolling_back_forgets_all_but_the_time():

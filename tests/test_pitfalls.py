@@ -92,7 +92,8 @@ def test_folding_stores_no_expand_and_no_dequantise(run):
 def test_a_tied_weight_is_stored_twice_only_to_remove_a_permute(run):
     model = run(lambda m, x: x @ m.w @ m.w.t(), (2, 3), w=weight(3, 4))
     assert stored_shapes(model) == [(3, 4)]
-    model = run(lambda m, x, y: ((x.t() + m.w).t(), y * m.w), (4, 3), (3, 4), w=weight(3, 4))
+    frozen = weight(3, 4).requires_grad_(False)
+    model = run(lambda m, x, y: ((x.t() + m.w).t(), y * m.w), (4, 3), (3, 4), w=frozen)
     assert calls(model) == ["add", "mul"]
     assert stored_shapes(model) == [(3, 4), (4, 3)]
 
@@ -101,7 +102,8 @@ def test_a_linear_whose_transpose_is_folded_is_no_longer_taken_for_one(run, deco
     model = run(lambda m, x: m.linear(x).relu(), (2, 3), linear=nn.Linear(3, 3))
     assert calls(model) == ["addmm" if decompose else "linear", "relu"]
     product, relu = [node for node in model.graph.nodes if node.op == "call_function"]
-    assert ("torch_fn" in product.meta) == ("nn_module_stack" in product.meta) == (not decompose)
+    is_in_linear = "Linear" in str(product.meta["nn_module_stack"])
+    assert ("torch_fn" in product.meta) == is_in_linear == (not decompose)
     assert {"torch_fn", "nn_module_stack", "stack_trace"} <= relu.meta.keys()
     assert {"stack_trace", "from_node" if decompose else "val"} <= product.meta.keys()
 

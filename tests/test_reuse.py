@@ -104,8 +104,8 @@ def test_ops_of_one_form_in_one_rule_keep_their_own_operands(tmp_path):
         "version 1\nrule swap:\n    sub(neg(a), neg(b)) => view(sub(q, p), [2, 3])\n"
         "    where p = viewed(a, [6])\n    where q = viewed(b, [6])\n"
     )
-    found = run([path], lambda a, b: a.neg() - b.neg(), (2, 3), (2, 3))
-    assert found.graph == "view(sub(view(y, [6]), view(x, [6])), [2, 3])"
+    found = run([path], lambda a, b: a.tril().neg() - b.tril().neg(), (2, 3), (2, 3))
+    assert found.graph == "view(sub(view(tril(y), [6]), view(tril(x), [6])), [2, 3])"
 
 
 def test_a_condition_sees_no_op_that_has_a_number_where_the_pattern_nests_an_op(tmp_path):

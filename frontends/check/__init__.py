@@ -69,7 +69,7 @@ class RuleChecker:
         self.rules = rules
         self.seed = seed
         self.instances = instances
-        self.dialect = TorchDialect()
+        self.dialect = TorchDialect(rules)
 
     def verdict(self, rules: Sequence[Rule], only: Sequence[str] = ()) -> Verdict:
         """On these rules together. With `only`, on those ops in place of a family."""

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from rewrite_engine.dialect import IllTyped
 from rewrite_engine.frontends.fx import schemas, spelling
 from rewrite_engine.frontends.fx.dialect import TorchDialect, target_of
-from rewrite_engine.frontends.fx.effects import is_pure
+from rewrite_engine.frontends.fx.natures import is_pure
 from rewrite_engine.language.unify import same
 from rewrite_engine.terms import Term, Type, Value
 

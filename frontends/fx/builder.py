@@ -1,22 +1,25 @@
 """Adding nodes to a new FX graph, in the dialect of the old one and with their fake values."""
 
+import functools
 import importlib
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from rewrite_engine.frontends.fx import fakes, schemas, spelling, strides
+from rewrite_engine.frontends.fx import fakes, schemas, spelling
+from rewrite_engine.frontends.fx.calls import GUARDS, Call, Observed
 from rewrite_engine.frontends.fx.dialect import target_of
-from rewrite_engine.frontends.fx.effects import GUARDS
 from rewrite_engine.frontends.fx.fake_memo import FakeMemo
 from rewrite_engine.frontends.fx.lower import Lowered
+from rewrite_engine.frontends.fx.memory import Memory
 from rewrite_engine.frontends.fx.propagate import run_node
 from rewrite_engine.frontends.fx.symbols import Source
+from rewrite_engine.frontends.fx.views import Views
 from rewrite_engine.sizes import Dim, Shape, Size
 from rewrite_engine.terms import Op, Type
 
@@ -30,6 +33,13 @@ class Style(Enum):
     """As exported: `reshape` and `contiguous` are to be had."""
     PYTHON = auto()
     """Methods and functions, which may be called with any strides."""
+
+
+class Objection(NamedTuple):
+    """Why a new graph will not do, and sets of old nodes to leave alone, the smallest first."""
+
+    reason: str
+    remedies: list[set[fx.Node]]
 
 
 def _style(lowered: Lowered) -> Style:
@@ -52,19 +62,28 @@ class Builder:
         self.lowered = lowered
         self.dialect = lowered.dialect
         self.style = _style(lowered)
-        self.doubts_old_strides = not lowered.is_edge and any(
-            strides.is_misjudged(node.op.name, operands, lowered.annotated.values)
-            for node, operands in zip(lowered.graph.nodes, lowered.operands, strict=True)
-        )
-        self.doubts_strides = False
-        """The same, of the new graph so far."""
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Any] = {}
+        self.calls: dict[fx.Node, Call] = {}
+        self.observed: dict[fx.Node, Observed] = {}
+        self.sources: dict[fx.Node, fx.Node] = {}
+        """For a new node, the old one that it is a copy of."""
+        self.untouched: dict[fx.Node, fx.Node] = {}
+        """The same, for those that nothing before them has changed for."""
+        self.put_back: dict[fx.Node, fx.Node] = {}
+        """Copies that no rule made, each with the old node whose strides or memory it restores."""
+        self.objections: list[Objection] = []
+        self.strides = lowered.strides.for_copy(self, self.untouched)
+        symbols, is_guessed = self.dialect.symbols, lowered.annotated.sizes_are_guessed
+        self.old_memory = Memory(lowered.strides, symbols, self._run_on_fakes, is_guessed)
+        self.memory = Memory(self.strides, symbols, self._run_on_fakes, is_guessed)
+        self.views = Views(lowered.strides, self.strides, symbols)
         self.inputs: dict[fx.Node, fx.Node] = {}
         """Placeholders, old to new."""
         self.input_orders: dict[fx.Node, tuple[int, ...]] = {}
         self._sizes: dict[Any, fx.Node] = {}
-        self._restrided: dict[tuple[fx.Node, int], fx.Node] = {}
+        self._contiguous: dict[fx.Node, fx.Node] = {}
+        self._restrided: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._seen = {call.op for call in lowered.annotated.calls.values()}
         self._targets: dict[OpOverload, Any] = {}
         self._memo = FakeMemo()
@@ -87,6 +106,45 @@ class Builder:
             node.name = old.name
         return node
 
+    def copied(self, old: fx.Node, argument: Callable[[fx.Node], Any]) -> fx.Node:
+        """The old call on other arguments, with its old fake value."""
+        annotated = self.lowered.annotated
+        args, kwargs = fx.node.map_arg((old.args, old.kwargs), argument)
+        new = self.like(old, args, kwargs, annotated.values.get(old))
+        if call := annotated.calls.get(old):
+            self.calls[new] = Call(call.op, dict(fx.node.map_arg(call.arguments, argument)))
+        elif observed := annotated.observed.get(old):
+            self.observed[new] = observed
+        return new
+
+    def again(self, node: fx.Node, operand: fx.Node, replacement: fx.Node) -> fx.Node:
+        """A new node's call once more, on another operand."""
+
+        def argument(given: fx.Node) -> fx.Node:
+            return replacement if given is operand else given
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+        new = self.add(node.op, node.target, args, kwargs, None)
+        op, arguments = self.calls[node]
+        self.calls[new] = Call(op, dict(fx.node.map_arg(arguments, argument)))
+        self.evaluate(new, self.type_of(node))
+        return new
+
+    def object(self, reason: str, *remedies: Iterable[fx.Node]) -> None:
+        calls = [{node for node in nodes if node.op.startswith("call")} for nodes in remedies]
+        self.objections.append(Objection(reason, calls))
+
+    def run(self, node: fx.Node, operands: Mapping[fx.Node, Any]) -> Any:
+        """What an old or a new node gives on these fakes."""
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.__getitem__)
+        with fakes.faking(self.dialect.mode), fakes.quiet():
+            return run_node(self.lowered.annotated.module, node, args, kwargs, self.dialect.mode)
+
+    def _run_on_fakes(self, node: fx.Node) -> Any:
+        values = self.values if node.graph is self.graph else self.lowered.annotated.values
+        with torch.no_grad():
+            return self.run(node, values)
+
     def evaluate(self, node: fx.Node, type: Type) -> None:
         """Works out the node's fake value, which has this type."""
         if self.style is Style.EDGE and (type.dtype or type.items):
@@ -95,12 +153,7 @@ class Builder:
         if node.target == GUARDS:
             return
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
-
-        def run() -> Any:
-            with fakes.faking(self.dialect.mode), torch.no_grad():
-                module = self.lowered.annotated.module
-                return run_node(module, node, args, kwargs, self.dialect.mode)
-
+        run = functools.partial(self._run_on_fakes, node)
         self.values[node] = self._memo.result(node.target, args, kwargs, run)
 
     def call(
@@ -115,6 +168,8 @@ class Builder:
             node = self.add("call_method", schemas.name_of(op), args, kwargs, None, name)
         else:
             node = self.add("call_function", self._target(op), args, kwargs, None, name)
+        op = schemas.unwrap(node.target) or op
+        self.calls[node] = Call(op, schemas.bind(schemas.parameters(op), args, kwargs) or {})
         self.evaluate(node, type)
         return node
 
@@ -186,36 +241,51 @@ class Builder:
     def type_of(self, node: fx.Node) -> Type:
         return self.dialect.symbols.type(self.values[node])
 
-    def copy(self, node: fx.Node, format: torch.memory_format = torch.contiguous_format) -> fx.Node:
-        arguments = {"self": node, "memory_format": None if self.style is Style.EDGE else format}
-        return self.call(aten.clone.default, arguments, self.type_of(node))
+    def is_as_before(self, new: fx.Node, old: fx.Node, is_exact: bool = False) -> bool:
+        """Whether a new node has an old one's strides, whichever the inputs have."""
+        if self.untouched.get(new) is old:
+            return True
+        now, before = self.strides[new], self.lowered.strides[old]
+        return now.exact.is_same(before.exact) or (not is_exact and now.loose.is_same(before.loose))
 
-    def contiguous(self, node: fx.Node, is_sure: bool = True) -> fx.Node:
-        """`is_sure` says that the fake value's strides are those of run time."""
-        is_sure |= node.target == "contiguous"
-        if is_sure and fakes.is_contiguous(self.values[node]):
+    def copy(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """A contiguous copy, on behalf of an old node."""
+        format = None if self.style is Style.EDGE else torch.contiguous_format
+        arguments = {"self": node, "memory_format": format}
+        new = self.call(aten.clone.default, arguments, self.type_of(node))
+        self.put_back[new] = old
+        return new
+
+    def contiguous(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """The same values, contiguous whichever strides the inputs have."""
+        if self.style is Style.EDGE or self.strides.is_contiguous(node):
             return node
-        if self.style in (Style.CORE, Style.EDGE):
-            return self.copy(node)
-        return self.call(aten.contiguous.default, {"self": node}, self.type_of(node))
+        if node not in self._contiguous:
+            if self.style is Style.CORE:
+                new = self.copy(node, old)
+            else:
+                new = self.call(aten.contiguous.default, {"self": node}, self.type_of(node))
+            self._contiguous[node], self.put_back[new] = new, old
+        return self._contiguous[node]
 
     def permute(self, node: fx.Node, dims: tuple[int, ...]) -> fx.Node:
         type = self.type_of(node)
         shape = tuple([type.shape[axis] for axis in dims])
         return self.call(aten.permute.default, {"self": node, "dims": dims}, type.with_shape(shape))
 
-    def restrided(self, node: fx.Node, wanted: torch.Tensor) -> fx.Node:
-        """The same values with the strides of `wanted`, as far as a copy can have them."""
-        if self.style is Style.EDGE or fakes.same_strides(self.values[node], wanted):
+    def restrided(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """The same values with an old node's traced strides, as far as a copy can have them."""
+        wanted = self.lowered.annotated.values[old]
+        if self.strides[node].is_fixed and fakes.same_layout(self.values[node], wanted):
             return node
-        if (key := (node, id(wanted))) not in self._restrided:
-            self._restrided[key] = self._strided_copy(node, wanted)
-        return self._restrided[key]
-
-    def _strided_copy(self, node: fx.Node, wanted: torch.Tensor) -> fx.Node:
-        order = tuple(fakes.memory_order(wanted))
         if fakes.is_contiguous(wanted):
-            return self.contiguous(node)
+            return self.contiguous(node, old)
+        if (node, old) not in self._restrided:
+            self._restrided[node, old] = self._strided_copy(node, old, wanted)
+        return self._restrided[node, old]
+
+    def _strided_copy(self, node: fx.Node, old: fx.Node, wanted: torch.Tensor) -> fx.Node:
+        order = tuple(fakes.memory_order(wanted))
         strides = wanted.stride()
         if all(type(n) is int and n for n in (*wanted.shape, *strides)):
             type_ = self.type_of(node)
@@ -228,9 +298,11 @@ class Builder:
             arguments = {"self": self.call(aten.empty_strided.default, blank, type_), "src": node}
             # Only the in-place spelling has a gradient, and only the other is functional.
             op = aten.copy_.default if self.style is Style.PYTHON else aten.copy.default
-            return self.call(op, arguments, type_)
+            new = self.call(op, arguments, type_)
+            self.put_back[new] = old
+            return new
         back = tuple([order.index(axis) for axis in range(len(order))])
-        return self.permute(self.contiguous(self.permute(node, order)), back)
+        return self.permute(self.contiguous(self.permute(node, order), old), back)
 
     def term(self, op: Op, operands: list[fx.Node], type: Type, name: str | None) -> fx.Node:
         """A call of one of the engine's ops."""

@@ -42,10 +42,12 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) 
 
 
 def _obstacle(permute: fx.Node, lowered: Lowered) -> str:
+    if permute in lowered.held:
+        return lowered.held[permute]
     if permute in lowered.effects.written:
         return "its memory is written in place, which `run_decompositions()` would undo"
     if permute in lowered.effects.exposed:
         return "an op sees its strides"
     if permute in lowered.effects.pinned:
         return "it must keep its place among ops with effects"
-    return "it is a preserved module's argument or result, or of a type that rules do not take"
+    return "it is of a type that rules do not take"

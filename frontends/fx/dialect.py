@@ -10,9 +10,11 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rewrite_engine.dialect import IllTyped, NumberForTensor, Parameter
-from rewrite_engine.frontends.fx import fakes, schemas, spelling
-from rewrite_engine.frontends.fx.effects import is_pure
+from rewrite_engine.frontends.fx import axes, fakes, schemas, spelling
+from rewrite_engine.frontends.fx.natures import is_pure
 from rewrite_engine.frontends.fx.symbols import Symbols
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.rule import RuleSet
 from rewrite_engine.sizes import Size, product
 from rewrite_engine.terms import Op, Term, Type, Value, split_operands, unary_op
 
@@ -23,7 +25,11 @@ _SIZES = frozenset([int, Size])
 class TorchDialect:
     tags = ("pointwise",)
 
-    def __init__(self, symbols: Symbols | None = None, mode: FakeTensorMode | None = None) -> None:
+    def __init__(
+        self, rules: RuleSet, symbols: Symbols | None = None, mode: FakeTensorMode | None = None
+    ) -> None:
+        self.rules = rules
+        self._roles_of = Context(rules, self).roles_of
         self.symbols = symbols or Symbols((), {})
         self._mode = mode
         self._types: dict[Any, Type] = {}
@@ -60,9 +66,11 @@ class TorchDialect:
     def literal(self, term: Term, name: str, value: Any) -> Any:
         if isinstance(value, torch.dtype):
             return schemas.DTYPES[value]
-        if any(p.is_axis and p.name == name for p in self.parameters(term.op)):
-            return spelling.normal_axes(target_of(term.op), term.arguments, term.type, name, value)
-        return value
+        return axes.normal_axes(term, self._roles_of(term.op), name, value)
+
+    def normalised(self, term: Term) -> Term:
+        """Axes mean what the op's description says. Without one, they stay as they were given."""
+        return axes.with_normal_axes(term, self._roles_of(term.op))
 
     def build(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], like: Op | None = None
@@ -84,7 +92,8 @@ class TorchDialect:
                 arguments = {key: plain(value) for key, value in arguments.items()}
                 if not is_pure(op, arguments):
                     raise IllTyped(f"`{name}` writes or is random, so a rule cannot build it")
-                return spelling.normal_term(op, arguments, self.infer(op, arguments), notes)
+                type = self.infer(op, arguments)
+                return self.normalised(spelling.normal_term(op, arguments, type, notes))
         given = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
         lacks_tensor = any(
             p.is_tensor and not split_operands({"": arguments[p.name]})[1]

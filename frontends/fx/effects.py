@@ -1,93 +1,29 @@
 """Which nodes are more than a function of their operands' values, and so stay as they are."""
 
-import functools
-import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator
 
-from rewrite_engine.frontends.fx import fakes, schemas
-from rewrite_engine.frontends.fx.calls import Annotated, Call, attribute, nodes_in
+from rewrite_engine.frontends.fx import fakes, natures, schemas
+from rewrite_engine.frontends.fx.calls import (
+    GUARDS,
+    Annotated,
+    Call,
+    attribute,
+    is_item,
+    nodes_in,
+    tensors_in,
+)
 
 CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan"}
-GUARDS = "_guards_fn"
-"""The submodule through which an exported module checks its inputs' sizes."""
 
 _LEAVES = ("placeholder", "get_attr")
-_SWITCHED_OFF_BY = ("train", "training", "dropout_p")
-_UPDATES_STATISTICS = {"training", "use_input_stats"}
-_SEES_STORAGE = re.compile(r"as_strided.*|_reshape_alias|sym_st(ride|orage_offset)|set_?|resize.*")
-_SILENT_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift", "lift_fresh"}
-# A composite op may return its operand without saying so in its schema. These never do.
-_FRESH_COMPOSITES = re.compile(
-    r"conv.*|linear|matmul|.*_norm|.*_pool\dd.*|(log_)?softmax|scaled_dot_product_attention"
-    r"|upsample.*|pad|concat.*|prelu|var|std|.*_like"
-)
 _SWITCHES_MODE = re.compile(r".*(autocast|grad_enabled|inference_mode|_nesting|_dual_level).*")
-
-
-def is_pure(op: OpOverload, arguments: Mapping[str, Any]) -> bool:
-    is_function, is_random = _nature(op)
-    if not is_function or _updates_statistics(arguments):
-        return False
-    if is_random:
-        return any(arguments.get(name) in (False, 0) for name in _SWITCHED_OFF_BY)
-    return op not in fx.node._side_effectful_functions
-
-
-@functools.cache
-def _nature(op: OpOverload) -> tuple[bool, bool]:
-    is_function = not op._schema.is_mutable and bool(op._schema.returns)
-    return is_function, torch.Tag.nondeterministic_seeded in op.tags
-
-
-def _updates_statistics(arguments: Mapping[str, Any]) -> bool:
-    return "running_mean" in arguments and any(map(arguments.get, _UPDATES_STATISTICS))
-
-
-def written_by(op: OpOverload, arguments: Mapping[str, Any]) -> list[Any]:
-    names = [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if _updates_statistics(arguments):
-        names += ["running_mean", "running_var"]
-    return [arguments[name] for name in names]
-
-
-@functools.cache
-def aliased_arguments(op: OpOverload) -> list[str]:
-    """The arguments whose memory the result may share."""
-    name = schemas.name_of(op)
-    is_silent = name in _SILENT_VIEWS or (
-        schemas.is_composite(op)
-        and not _FRESH_COMPOSITES.fullmatch(name)
-        and (torch.Tag.pointwise not in op.tags or torch.Tag.maybe_aliasing_or_mutating in op.tags)
-    )
-    if not any(result.alias_info for result in op._schema.returns):
-        return [p.name for p in schemas.parameters(op) if p.is_tensor and is_silent]
-    return [a.name for a in op._schema.arguments if a.alias_info]
-
-
-def is_item(node: fx.Node, values: Mapping[fx.Node, Any]) -> bool:
-    """Whether the node takes one of several results."""
-    source = node.args[0] if node.target is operator.getitem else None
-    return isinstance(source, fx.Node) and isinstance(values.get(source), list | tuple)
-
-
-def is_plain_view(call: Call, values: Mapping[fx.Node, Any], node: fx.Node) -> bool:
-    """An `as_strided` that takes a contiguous tensor whole, as pooling to one pixel leaves."""
-    if schemas.name_of(call.op) not in ("as_strided", "as_strided_copy"):
-        return False
-    source, result = values[call.arguments["self"]], values[node]
-    sizes, strides = call.arguments["size"], call.arguments["stride"]
-    if nodes_in([sizes, strides]) or call.arguments["storage_offset"] is not None:
-        return False
-    seen = torch.empty_strided(sizes, strides, device="meta")
-    is_whole = isinstance(source.numel(), int) and source.numel() == result.numel()
-    return is_whole and fakes.is_contiguous(source) and seen.is_contiguous()
 
 
 @dataclass(eq=False)
@@ -97,6 +33,8 @@ class _Memory:
     last_read: int = -1
     is_external: bool = False
     is_written: bool = False
+    is_suspect: bool = False
+    """Unknown code may write it, though none was seen to."""
     is_exposed: bool = False
     """Some op reads the storage itself, and not a tensor's elements."""
     merged_into: "_Memory | None" = None
@@ -113,6 +51,7 @@ class _Memory:
             self.last_read = max(self.last_read, other.last_read)
             self.is_external |= other.is_external
             self.is_written |= other.is_written
+            self.is_suspect |= other.is_suspect
             self.is_exposed |= other.is_exposed
 
 
@@ -121,9 +60,15 @@ class Effects:
     pinned: set[fx.Node] = field(default_factory=set)
     """Nodes that keep their operands, their order and their identity."""
     written: set[fx.Node] = field(default_factory=set)
-    """Nodes whose memory is written at some time."""
+    """Nodes whose memory may be written at some time."""
+    overwritten: set[fx.Node] = field(default_factory=set)
+    """Those of them for which that is known."""
     exposed: set[fx.Node] = field(default_factory=set)
     """Nodes whose storage is read as such."""
+    sees_strides: set[fx.Node] = field(default_factory=set)
+    """Pinned nodes whose operands' strides may change what the graph computes."""
+    external_writes: set[fx.Node] = field(default_factory=set)
+    """Calls that may write an input or a weight."""
     functional: dict[fx.Node, Call] = field(default_factory=dict)
     """In-place ops that nothing can tell from these ones, which make a new tensor."""
 
@@ -134,26 +79,38 @@ class _Behaviour(NamedTuple):
     exposes: Sequence[fx.Node] = ()
     """The nodes whose storage it sees."""
     is_pinned: bool = False
+    sees_strides: bool = False
+    is_foreign: bool = False
+    """It may write its operands, its result and any weight, now or at another call."""
 
 
 _PLAIN = _Behaviour()
 
 
-def find_effects(graph: Annotated, ignored: set[fx.Node]) -> Effects:
-    """`ignored` nodes are left to the caller: they read no tensor's elements."""
+def find_effects(
+    graph: Annotated,
+    ignored: set[fx.Node],
+    plain_views: Collection[fx.Node],
+    kept: Collection[fx.Node],
+) -> Effects:
+    """`ignored` nodes read no tensor's elements, and `kept` ones stay as they are written."""
     behaviours = {
-        node: _PLAIN if node.op in _LEAVES else _behaviour(node, graph)
+        node: _PLAIN if node.op in _LEAVES else _behaviour(node, graph, node in plain_views)
         for node in graph.nodes[:-1]
         if node not in ignored
     }
-    if not any(own.writes or own.exposes for own in behaviours.values()):
+    for node in _unread_custom_ops(graph, ignored):
+        behaviours[node] = behaviours[node]._replace(is_pinned=True)
+    if not any(own.writes or own.exposes or own.is_foreign for own in behaviours.values()):
         pinned = {node for node, own in behaviours.items() if own.is_pinned}
         if not any(map(_switches_mode, pinned)):
-            return Effects(pinned)
+            return Effects(pinned, sees_strides={n for n in pinned if behaviours[n].sees_strides})
     in_place = {
         node: functional
         for node, call in graph.calls.items()
-        if call.op._schema.is_mutable and (functional := _functional(call, graph.values, node))
+        if call.op._schema.is_mutable
+        and node not in kept
+        and (functional := _functional(call, graph.values, node))
     }
     while True:
         effects = _analyse(graph, ignored, behaviours, in_place)
@@ -165,27 +122,27 @@ def find_effects(graph: Annotated, ignored: set[fx.Node]) -> Effects:
                 node = in_place.pop(node).arguments["self"]
 
 
+def _unread_custom_ops(graph: Annotated, ignored: set[fx.Node]) -> list[fx.Node]:
+    """One whose result reaches no output can only be there for an effect."""
+    custom = [node for node, call in graph.calls.items() if call.op.namespace != "aten"]
+    read = {graph.nodes[-1]}
+    for node in reversed(graph.nodes) if custom else ():
+        if node in read and node not in ignored:
+            read.update(node.all_input_nodes)
+    return [node for node in custom if node not in read]
+
+
 def _functional(call: Call, values: Mapping[fx.Node, Any], node: fx.Node) -> Call | None:
-    name, variant = schemas.name_of(call.op), schemas.variant_of(call.op)
-    op = getattr(schemas.packet(name[:-1]), variant, None) if name.endswith("_") else None
-    is_elementwise = torch.Tag.pointwise in call.op.tags or name[:-1] in _UNTAGGED_POINTWISE
-    if op is None or call.op.namespace != "aten" or not is_elementwise:
+    op, mode = natures.functional_form(call.op), fakes.mode_of([values.get(node)])
+    if op is None or mode is None or "self" not in call.arguments:
         return None
-    arguments = schemas.bind(schemas.parameters(op), list(call.arguments.values()), {})
-    mode = fakes.mode_of([values.get(node)])
-    if arguments is None or "self" not in arguments or mode is None or not is_pure(op, arguments):
+    if not natures.is_pure(op, call.arguments):
         return None
-    args, kwargs = fx.node.map_arg(schemas.unbind(op, arguments), values.__getitem__)
+    args, kwargs = fx.node.map_arg(schemas.unbind(op, call.arguments), values.__getitem__)
     # In place, the result has the type of its first operand whatever the others are.
     with fakes.faking(mode):
         is_same = op(*args, **kwargs).dtype == values[node].dtype
-    return Call(op, arguments) if is_same else None
-
-
-_UNTAGGED_POINTWISE = {
-    *("hardswish", "hardsigmoid", "hardtanh", "relu6", "leaky_relu", "elu", "celu", "selu"),
-    *("gelu", "silu", "mish", "threshold", "masked_fill", "detach"),
-}
+    return Call(op, call.arguments) if is_same else None
 
 
 def _analyse(
@@ -198,12 +155,12 @@ def _analyse(
     position = {node: index for index, node in enumerate(graph.nodes)}
     memory: dict[fx.Node, _Memory] = {}
     external: dict[Any, _Memory] = {}
-    nodes = list(behaviours)
-    for node in nodes:
+    has_foreign = any(own.is_foreign for own in behaviours.values())
+    for node, behaviour in behaviours.items():
         own = _Memory(max([-1, *[position[u] for u in node.users if u not in ignored]]))
         shared: list[_Memory] = []
         if node.op in _LEAVES:
-            own.is_external = True
+            own.is_external, own.is_suspect = True, has_foreign and node in graph.stored
             storage = fakes.storage_of(graph.stored.get(node, graph.values.get(node)))
             shared = [external.setdefault(storage or node, own)]
         elif node in in_place and _is_last_use(
@@ -211,43 +168,53 @@ def _analyse(
         ):
             effects.functional[node] = in_place[node]
         else:
-            writes, aliases, exposes, is_pinned = behaviours[node]
-            for source in writes:
-                memory.get(source, _Memory()).find().is_written = True
-            for source in exposes:
+            written = [memory[source].find() for source in behaviour.writes if source in memory]
+            for other in written:
+                other.is_written = True
+            for source in behaviour.exposes:
                 memory.get(source, _Memory()).find().is_exposed = True
-            shared = [memory[source] for source in aliases if source in memory]
-            if is_pinned:
+            own.is_suspect = behaviour.is_foreign
+            shared = [memory[source] for source in behaviour.aliases if source in memory]
+            if behaviour.is_foreign or any(other.is_external for other in written):
+                effects.external_writes.add(node)
+            if behaviour.is_pinned:
                 effects.pinned.add(node)
+            if behaviour.sees_strides:
+                effects.sees_strides.add(node)
         for other in shared:
             other.find().absorb(own.find())
         memory[node] = own
-    effects.written = {node for node in nodes if memory[node].find().is_written}
-    effects.exposed = {node for node in nodes if memory[node].find().is_exposed}
-    # If the inputs may have any strides, no copy can bring back those that an op saw.
-    for node in reversed(nodes) if graph.sizes_are_guessed else ():
-        if node in effects.exposed:
-            effects.exposed.update(node.all_input_nodes)
-    touchy = effects.written | effects.exposed
-    switches_mode = any(_switches_mode(node) for node in effects.pinned)
-    if touchy or switches_mode:
-        effects.pinned.update(
-            node
-            for node in nodes
-            if node.op.startswith("call")
-            and (
-                switches_mode
-                or node in touchy
-                or not effects.written.isdisjoint(node.all_input_nodes)
-            )
-        )
+    effects.overwritten = {node for node, own in memory.items() if own.find().is_written}
+    effects.written = effects.overwritten | {n for n, m in memory.items() if m.find().is_suspect}
+    effects.exposed = {node for node, own in memory.items() if own.find().is_exposed}
+    _pin_neighbours(effects, [node for node in behaviours if node.op not in _LEAVES], graph)
     return effects
+
+
+def _pin_neighbours(effects: Effects, calls: list[fx.Node], graph: Annotated) -> None:
+    """Pins what makes, views or reads memory that is written or exposed."""
+    written, touchy = effects.written, effects.written | effects.exposed
+    switches_mode = any(_switches_mode(node) for node in effects.pinned)
+    readers = [node for node in calls if not written.isdisjoint(node.all_input_nodes)]
+    effects.pinned.update(readers, (node for node in calls if switches_mode or node in touchy))
+    # No copy can give written memory its strides back, so what makes it must keep them.
+    if any(node in effects.sees_strides or _depends_on_strides(node, graph) for node in readers):
+        effects.sees_strides.update(readers, written.intersection(calls))
+    effects.sees_strides.update(effects.exposed.intersection(calls))
+
+
+def _depends_on_strides(node: fx.Node, graph: Annotated) -> bool:
+    if (call := graph.calls.get(node)) is None:
+        return node in graph.observed and bool(graph.observed[node].aliases)
+    name = schemas.name_of(call.op)
+    is_reshape = name in natures.COPY_IF_NEEDED or name.startswith("view")
+    return is_reshape or natures.may_refuse(call.op) or torch.Tag.inplace_view in call.op.tags
 
 
 def _is_last_use(memory: _Memory, position: int) -> bool:
     memory = memory.find()
-    is_private = not (memory.is_external or memory.is_written or memory.is_exposed)
-    return is_private and memory.last_read <= position
+    is_seen = memory.is_external or memory.is_written or memory.is_suspect or memory.is_exposed
+    return not is_seen and memory.last_read <= position
 
 
 def _switches_mode(node: fx.Node) -> bool:
@@ -256,37 +223,40 @@ def _switches_mode(node: fx.Node) -> bool:
     return not isinstance(node.target, HigherOrderOperator) and bool(_SWITCHES_MODE.fullmatch(name))
 
 
-def _behaviour(node: fx.Node, graph: Annotated) -> _Behaviour:
+def _behaviour(node: fx.Node, graph: Annotated, is_plain_view: bool) -> _Behaviour:
     if call := graph.calls.get(node):
-        op, arguments = call
-        names = aliased_arguments(op)
-        aliases = nodes_in([arguments[name] for name in names]) if names else []
-        sees_storage = _sees_storage(op) and not is_plain_view(call, graph.values, node)
-        if sees_storage or not is_pure(op, arguments):
-            exposes = node.all_input_nodes if sees_storage else ()
-            return _Behaviour(nodes_in(written_by(op, arguments)), aliases, exposes, is_pinned=True)
-        # A custom op that nothing reads can only be there for an effect.
-        is_pinned = not node.users and op.namespace != "aten"
-        return _Behaviour(aliases=aliases, is_pinned=is_pinned) if aliases or is_pinned else _PLAIN
+        return _of_call(node, call, is_plain_view)
     inputs = node.all_input_nodes
     if is_item(node, graph.values):
         return _Behaviour(aliases=inputs)
-    if observed := graph.observed.get(node):
-        return _Behaviour(observed.writes, observed.aliases, is_pinned=not observed.is_pure)
+    if seen := graph.observed.get(node):
+        is_pinned = not seen.is_pure
+        sees_strides = is_pinned and seen.op is None
+        return _Behaviour(seen.writes, seen.aliases, (), is_pinned, sees_strides, seen.is_foreign)
     if isinstance(node.target, HigherOrderOperator):
         writes = any(
             _may_write(attribute(graph.module, n.target)) for n in inputs if n.op == "get_attr"
         )
         aliases = [] if node.target.name() in CONTROL_FLOW and not writes else inputs
-        return _Behaviour(inputs * writes, aliases, is_pinned=True)
-    if node.target == GUARDS or not any(_holds_tensor(graph.values.get(n)) for n in inputs):
+        return _Behaviour(inputs * writes, aliases, is_pinned=True, sees_strides=True)
+    if node.target == GUARDS or not any(tensors_in(graph.values.get(n)) for n in inputs):
         return _Behaviour(is_pinned=not is_arithmetic(node))
-    return _Behaviour(inputs, inputs, is_pinned=True)
+    return _Behaviour(inputs, inputs, is_pinned=True, sees_strides=True)
 
 
-@functools.cache
-def _sees_storage(op: OpOverload) -> bool:
-    return bool(_SEES_STORAGE.fullmatch(schemas.name_of(op)))
+def _of_call(node: fx.Node, call: Call, is_plain_view: bool) -> _Behaviour:
+    op, arguments = call
+    names = natures.aliased_arguments(op)
+    aliases = nodes_in([arguments[name] for name in names]) if names else []
+    sees_storage = natures.sees_storage(op) and not is_plain_view
+    if not sees_storage and natures.is_pure(op, arguments):
+        return _Behaviour(aliases=aliases) if aliases else _PLAIN
+    # A random op deals its draws in the order of memory.
+    sees_strides = sees_storage or natures.draws(op, arguments) or op.namespace != "aten"
+    sees_strides |= not op._schema.returns and arguments.get("stride") is not None
+    exposes = node.all_input_nodes if sees_storage else ()
+    writes = nodes_in(natures.written_by(op, arguments))
+    return _Behaviour(writes, aliases, exposes, True, sees_strides)
 
 
 def is_arithmetic(node: fx.Node) -> bool:
@@ -294,10 +264,6 @@ def is_arithmetic(node: fx.Node) -> bool:
     return module in ("_operator", "math") or getattr(node.target, "__name__", "").startswith(
         "sym_"
     )
-
-
-def _holds_tensor(value: Any) -> bool:
-    return any(isinstance(leaf, torch.Tensor) for leaf in torch.utils._pytree.tree_leaves(value))
 
 
 def _may_write(body: Any) -> bool:
@@ -308,6 +274,6 @@ def _may_write(body: Any) -> bool:
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
             if op := schemas.unwrap(node.target):
                 arguments = schemas.bind(schemas.parameters(op), node.args, node.kwargs)
-                if arguments is None or written_by(op, arguments):
+                if arguments is None or natures.written_by(op, arguments):
                     return True
     return False

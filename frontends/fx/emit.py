@@ -2,18 +2,19 @@
 
 import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
-from rewrite_engine.frontends.fx import provenance
+from rewrite_engine.frontends.fx import objections, provenance
 from rewrite_engine.frontends.fx.assertions import assert_assumptions
-from rewrite_engine.frontends.fx.builder import Builder
-from rewrite_engine.frontends.fx.calls import nodes_in
+from rewrite_engine.frontends.fx.boundary import Boundary
+from rewrite_engine.frontends.fx.builder import Builder, Objection
+from rewrite_engine.frontends.fx.calls import Call, nodes_in
 from rewrite_engine.frontends.fx.emit_calls import CallEmitter
 from rewrite_engine.frontends.fx.folding import Folding
-from rewrite_engine.frontends.fx.lower import Boundary, Lowered
-from rewrite_engine.frontends.fx.memory import Memory
+from rewrite_engine.frontends.fx.lower import Lowered
 from rewrite_engine.frontends.fx.outputs import finish_outputs
 from rewrite_engine.terms import Graph, Node
 
@@ -25,6 +26,8 @@ class Constant:
     node: fx.Node
     tensor: torch.Tensor
     source: fx.Node
+    suffix: str
+    """What its name adds to that weight's."""
 
 
 @dataclass
@@ -40,15 +43,26 @@ class Emitted:
     """The old nodes of weights that were read before, and are not now."""
     input_orders: dict[fx.Node, tuple[int, ...]] = field(default_factory=dict)
     output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    values: dict[fx.Node, Any] = field(default_factory=dict)
+    calls: dict[fx.Node, Call] = field(default_factory=dict)
+    objections: list[Objection] = field(default_factory=list)
+    """If there are any, the graph has the right values but must not be used."""
 
 
-def emit(graph: Graph, lowered: Lowered, boundary: Boundary, folding: Folding) -> Emitted:
+def emit(
+    graph: Graph, lowered: Lowered, boundary: Boundary, folding: Folding, gain: float
+) -> Emitted:
+    """`gain` is how much less `graph` costs than the lowered one."""
     builder = Builder(lowered)
     is_freed = boundary.free_inputs or boundary.free_outputs
     if graph is lowered.graph and not folding.tensors and not is_freed:
         result = _verbatim(builder, boundary)
     else:
         result = _Emitter(graph, builder, boundary, folding).run()
+        objections.check_aliased_inputs(builder)
+        objections.check_copies(builder, graph, gain)
+    result.values, result.calls = builder.values, builder.calls
+    result.objections = builder.objections
     result.graph.set_codegen(copy.copy(lowered.annotated.module.graph._codegen))
     if not lowered.annotated.sizes_are_guessed:
         for new, value in builder.values.items():
@@ -62,8 +76,7 @@ def _verbatim(builder: Builder, boundary: Boundary) -> Emitted:
     lowered = builder.lowered
     copies: dict[fx.Node, fx.Node] = {}
     for old in lowered.annotated.nodes:
-        args, kwargs = fx.node.map_arg((old.args, old.kwargs), copies.__getitem__)
-        copies[old] = builder.like(old, args, kwargs, lowered.annotated.values.get(old))
+        copies[old] = builder.copied(old, copies.__getitem__)
         copies[old].meta.update(provenance.inherited(old, keeps_value=True))
     return Emitted(
         builder.graph,
@@ -82,8 +95,7 @@ class _Emitter:
         self.lowered = builder.lowered
         self.boundary = boundary
         self.folding = folding
-        self.memory = Memory(builder)
-        self.calls = CallEmitter(graph, self.memory, {*folding.tensors, *folding.skipped})
+        self.calls = CallEmitter(graph, builder, {*folding.tensors, *folding.skipped})
         self.result = Emitted(
             builder.graph, inputs=builder.inputs, input_orders=builder.input_orders
         )
@@ -138,19 +150,21 @@ class _Emitter:
             value = dialect.fake(type.with_shape(tuple([type.shape[axis] for axis in order])))
         new = self.builder.like(source, source.args, {}, value)
         new.meta.update(provenance.inherited(source, keeps_value=not order))
-        self.memory.record(new, source, is_intact=not order, is_untouched=not order)
+        self.builder.sources[new] = source
+        if not order:
+            self.builder.untouched[new] = source
         return new
 
     def _constant(self, index: int, node: Node) -> fx.Node:
         source = self.lowered.sources[self.graph.nodes[self.folding.leaves[index]].origin]
         value, graph = self.builder.dialect.fake(node.type), self.builder.graph
         before = self.result.inputs.get(source) or next(iter(reversed(graph.nodes)), None)
+        suffix = f"_folded{self.folding.recipes[index]}"
         with graph.inserting_after(before):
-            new = self.builder.add(source.op, "", (), {}, value, f"{source.name}_folded")
+            new = self.builder.add(source.op, "", (), {}, value, source.name + suffix)
         new.target = new.name
-        if source.op != "placeholder":
-            new.meta.update(provenance.origin_of(source))
-        self.result.constants.append(Constant(new, self.folding.tensors[index], source))
+        new.meta.update(provenance.of_folded(source))
+        self.result.constants.append(Constant(new, self.folding.tensors[index], source, suffix))
         return new
 
     def _describe_helpers(self, first: int, source: fx.Node) -> None:
@@ -162,8 +176,7 @@ class _Emitter:
 
     def _check_types(self, source: fx.Node, new: fx.Node) -> None:
         for check in self.checks.pop(source, ()):
-            args, kwargs = fx.node.map_arg((check.args, check.kwargs), lambda _: new)
-            copied = self.builder.like(check, args, kwargs, None)
+            copied = self.builder.copied(check, lambda _: new)
             copied.meta.update(provenance.inherited(check, keeps_value=True))
 
     def _outputs(self) -> None:
@@ -180,7 +193,7 @@ class _Emitter:
         result.watched = {old: result.nodes[next(roots)] for old in watched}
 
         first, old_output = len(builder.values), lowered.annotated.nodes[-1]
-        slots = finish_outputs(slots, self.memory, self.boundary)
+        unfinished, slots = slots, finish_outputs(slots, builder, self.boundary)
         values = [
             slots.get(slot) or builder.sized(lowered.sizes[old])
             for slot, old in enumerate(lowered.outputs)
@@ -190,12 +203,22 @@ class _Emitter:
         returned = fx.node.map_arg(old_output.args[0], lambda _: next(supply))
         output = result.graph.output(returned, old_output.type)
         output.meta.update(provenance.inherited(old_output, keeps_value=False))
+        self._drop_unread_views(list(unfinished.values()))
+
+    def _drop_unread_views(self, pending: list[fx.Node]) -> None:
+        """Those that were written again, over a copy."""
+        builder, watched = self.builder, set(self.result.watched.values())
+        for node in pending:
+            if node in builder.calls and not node.users and node not in watched:
+                pending += node.all_input_nodes[:1]
+                builder.graph.erase_node(node)
+                del builder.values[node], builder.calls[node]
 
     def _drop_unread_weights(self) -> None:
         if not self.folding.leaves:
             return
         leaves = [new for new in self.builder.values if not new.op.startswith("call")]
-        kept = {self.memory.sources.get(new): new for new in leaves}
+        kept = {self.builder.sources.get(new): new for new in leaves}
         for old in self.lowered.annotated.stored:
             new = kept.get(old)
             if old.users and (new is None or not new.users):

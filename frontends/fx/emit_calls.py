@@ -7,42 +7,35 @@ import torch
 from torch import fx
 
 from rewrite_engine.errors import RewriteError
-from rewrite_engine.frontends.fx import fakes, provenance, schemas, strides
-from rewrite_engine.frontends.fx.builder import Style
+from rewrite_engine.frontends.fx import fakes, natures, needs, provenance
+from rewrite_engine.frontends.fx.builder import Builder, Style
 from rewrite_engine.frontends.fx.dialect import target_of
-from rewrite_engine.frontends.fx.memory import Memory
-from rewrite_engine.frontends.fx.strides import Need
+from rewrite_engine.frontends.fx.needs import Need
 from rewrite_engine.frontends.fx.symbols import UNKNOWN
 from rewrite_engine.terms import OPAQUE, Graph, Node
+
+_SEEN = "a later op sees its strides"
 
 _Operands = dict[fx.Node, fx.Node]
 """A call's operands, old to new."""
 
 
 class CallEmitter:
-    def __init__(self, graph: Graph, memory: Memory, folded: Collection[int]) -> None:
+    def __init__(self, graph: Graph, builder: Builder, folded: Collection[int]) -> None:
         self.graph = graph
-        self.memory = memory
-        self.builder = memory.builder
-        self.lowered = memory.builder.lowered
+        self.builder = builder
+        self.lowered = builder.lowered
         self.old_values = self.lowered.annotated.values
         self.broken = provenance.broken_calls(graph, self.lowered, folded)
         self.users = graph.users() if self.lowered.effects.functional else []
 
     def emit(self, node: Node, operands: list[fx.Node]) -> fx.Node:
-        new, builder = self._call(node, operands), self.builder
-        if builder.doubts_old_strides and not builder.doubts_strides:
-            inputs = new.all_input_nodes
-            builder.doubts_strides = strides.is_misjudged(node.op.name, inputs, builder.values)
-        return new
-
-    def _call(self, node: Node, operands: list[fx.Node]) -> fx.Node:
         source = self.lowered.sources[node.origin]
         is_same = self._is_same_call(node, source, operands)
         mapping = self._mapping(node, source, operands) if is_same else None
         if mapping is None:
             return self._built(node, source, operands)
-        untouched = self.memory.untouched
+        untouched = self.builder.untouched
         if not node.rules and all(untouched.get(new) is old for old, new in mapping.items()):
             return self._copied(node, source, mapping, is_untouched=True)
         mapping = self._with_strides(node, source, mapping)
@@ -62,12 +55,11 @@ class CallEmitter:
 
     def _may_overwrite(self, index: int, new: fx.Node, old: Node) -> bool:
         """An in-place op stays so if it writes a tensor that is still made for it alone."""
-        operand, memory = self.graph.nodes[index], self.memory
+        operand, builder = self.graph.nodes[index], self.builder
         is_own = not operand.rules and operand.origin == old.inputs[0] and not operand.type.constant
         is_private = len(self.users[index]) == 1 and index not in self.graph.outputs
-        is_fresh = (
-            memory.is_fresh(new) or memory.sources.get(new) in self.lowered.effects.functional
-        )
+        is_fresh = new.op.startswith("call") and not builder.memory.link(new).operands
+        is_fresh |= builder.sources.get(new) in self.lowered.effects.functional
         return is_own and is_private and is_fresh
 
     def _mapping(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> _Operands | None:
@@ -87,104 +79,97 @@ class CallEmitter:
         """Operands that the old call can take. `None` if another spelling is better."""
         call = self.lowered.annotated.calls.get(source)
         if not call or node.op.name != "view" or node.op.variant == OPAQUE:
-            if (need := self._need(node, source)) is Need.ANY:
-                return mapping
-            mapping = {old: self._meeting(need, new, old) for old, new in mapping.items()}
-            if source.op == "call_module":
-                return mapping
-            return {old: self._for_any_input(new, old) for old, new in mapping.items()}
-        if not strides.may_refuse(call.op):
-            return mapping
-        is_lenient = self.builder.style in (Style.COMPOSITE, Style.PYTHON)
-        if is_lenient or "strided" in schemas.name_of(call.op):
+            need = self._need(node, source)
+            return {old: self._meeting(need, new, old) for old, new in mapping.items()}
+        if not natures.may_refuse(call.op):
+            return None if natures.sees_storage(call.op) else mapping
+        if self.builder.style in (Style.COMPOSITE, Style.PYTHON):
             return None
         old = self.lowered.operands[node.origin][0]
-        if fakes.same_strides(self.builder.values[mapping[old]], self.old_values[old]):
+        if self.builder.is_as_before(mapping[old], old) and self._fakes_agree(mapping[old], old):
             return mapping
-        return {**mapping, old: self._viewable(mapping[old], node)}
+        return {**mapping, old: self._viewable(mapping[old], node, old)}
 
-    def _for_any_input(self, new: fx.Node, old: fx.Node) -> fx.Node:
-        """Python's operands have the strides of run time, which a dropped copy may have set."""
-        builder, old_value = self.builder, self.old_values.get(old)
-        if builder.style is not Style.PYTHON or not builder.type_of(new).dtype:
-            return new
-        is_touched = self.memory.untouched.get(new) is not old
-        if is_touched and isinstance(old_value, torch.Tensor) and fakes.is_contiguous(old_value):
-            # What is written must be the tensor itself.
-            is_kept = old in self.lowered.effects.pinned or old in self.lowered.effects.written
-            return new if is_kept else builder.contiguous(new, is_sure=False)
-        return new
+    def _fakes_agree(self, new: fx.Node, old: fx.Node) -> bool:
+        return fakes.same_layout(self.builder.values[new], self.old_values[old])
 
-    def _viewable(self, operand: fx.Node, view: Node) -> fx.Node:
-        if self.builder.doubts_strides:
-            return self.builder.contiguous(operand, is_sure=False)
-        is_legal = strides.can_view(self.builder.values[operand], view.type.shape)
-        return operand if is_legal else self.builder.contiguous(operand)
+    def _viewable(self, operand: fx.Node, view: Node, old: fx.Node) -> fx.Node:
+        is_legal = self.builder.views.is_legal(operand, view.type.shape)
+        return operand if is_legal else self.builder.contiguous(operand, old)
 
     def _need(self, node: Node, source: fx.Node) -> Need:
-        if node.op.variant != OPAQUE:
-            return Need.ANY if node.op.name == "getitem" else strides.need_of(target_of(node.op))
-        call = self.lowered.annotated.calls.get(source)
-        if source in self.lowered.effects.pinned:
-            return strides.need_of_pinned(*call) if call else Need.EXACT
-        if node.type == UNKNOWN:
-            return Need.EXACT
-        return strides.need_of(call.op) if call else Need.CONTIGUOUS
+        if self.builder.style is Style.EDGE:
+            return Need.ANY
+        if node.op.variant == OPAQUE:
+            return needs.need_of_node(source, self.lowered.annotated, self.lowered.effects)
+        return Need.ANY if node.op.name == "getitem" else needs.need_of(target_of(node.op))
 
-    def _meeting(self, need: Need, new: fx.Node, old: fx.Node | None) -> fx.Node:
+    def _meeting(self, need: Need, new: fx.Node, old: fx.Node, is_new_op: bool = False) -> fx.Node:
         """`new`, or a copy of it that has the strides that are needed."""
-        if need is Need.ANY or not self.builder.type_of(new).dtype:
+        builder = self.builder
+        if need is Need.ANY or not fakes.is_strided(builder.values[new]):
             return new
-        old_value = None if old is None else self.old_values.get(old)
+        is_exact = need in (Need.ALIGNED, Need.EXACT)
+        is_as_before = not is_new_op and builder.is_as_before(new, old, is_exact)
         if need is Need.ALIGNED:
-            value = self.builder.values[new]
-            is_aligned = fakes.same_place(value, old_value) or fakes.is_packed(value)
-            return new if is_aligned or self.lowered.is_edge else self.builder.copy(new)
-        if not isinstance(old_value, torch.Tensor):
-            return self.builder.contiguous(new)
-        if need is Need.SAME_LAYOUT and fakes.same_layout(self.builder.values[new], old_value):
+            value = builder.values[new]
+            is_packed = builder.strides.is_contiguous(new) and fakes.is_packed(value)
+            is_in_place = is_as_before and fakes.same_place(value, self.old_values[old])
+            return new if is_packed or is_in_place else builder.copy(new, old)
+        if is_as_before and self._fakes_agree(new, old):
             return new
-        if need in (Need.SAME_LAYOUT, Need.EXACT):
-            return self.builder.restrided(new, old_value)
-        is_as_before = fakes.same_strides(self.builder.values[new], old_value)
-        return new if is_as_before else self.builder.contiguous(new)
+        effects, strides = self.lowered.effects, self.lowered.strides
+        # Written memory must be the tensor itself. What makes it has kept its strides.
+        is_kept = old in effects.written or old in effects.exposed or not builder.type_of(new).dtype
+        if need is Need.UNKNOWN and not strides.is_contiguous(old):
+            is_kept |= builder.strides[new].is_known and fakes.is_contiguous(builder.values[new])
+        if need is not Need.EXACT:
+            return new if is_kept else builder.contiguous(new, old)
+        restored = new if is_kept else builder.restrided(new, old)
+        if not builder.is_as_before(restored, old, is_exact=True):
+            builder.object(_SEEN, strides.upstream(old))
+        return restored
 
     def _copied(
         self, node: Node, source: fx.Node, mapping: _Operands, is_untouched: bool
     ) -> fx.Node:
-        def argument(old: fx.Node) -> Any:
-            return mapping[old] if old in mapping else self.builder.sized(self.lowered.sizes[old])
+        builder = self.builder
 
-        args, kwargs = fx.node.map_arg((source.args, source.kwargs), argument)
-        if node.rules and kwargs.get("dim_order") is not None:
-            kwargs = {**kwargs, "dim_order": list(range(len(node.type.shape)))}
-        new = self.builder.like(source, args, kwargs, self.old_values.get(source))
-        keeps_value = is_untouched or self._keeps_value(node, source, mapping)
+        def argument(old: fx.Node) -> Any:
+            return mapping[old] if old in mapping else builder.sized(self.lowered.sizes[old])
+
+        new = builder.copied(source, argument)
+        if node.rules and new.kwargs.get("dim_order") is not None:
+            new.update_kwarg("dim_order", list(range(len(node.type.shape))))
+        is_alike = is_untouched or (not node.rules and self._are_alike(mapping))
+        # These cannot run again: they have effects, or sizes that only their data tell.
+        is_fixed = node.type == UNKNOWN or source in self.lowered.effects.pinned
+        keeps_value = is_alike or (node.op.variant == OPAQUE and is_fixed)
         if not keeps_value:
-            self.builder.evaluate(new, node.type)
+            builder.evaluate(new, node.type)
             self._check_value(new, node)
+        elif not is_alike:
+            builder.strides.stale.add(new)
         new.meta.update(provenance.inherited(source, keeps_value, node.origin in self.broken))
         if not node.rules:
-            self.memory.record(new, source, keeps_value, is_untouched)
+            builder.sources[new] = source
+            if is_untouched:
+                builder.untouched[new] = source
         return new
 
-    def _keeps_value(self, node: Node, source: fx.Node, mapping: _Operands) -> bool:
+    def _are_alike(self, mapping: _Operands) -> bool:
         """Whether the old fake value still describes the result, strides included."""
-        if node.op.variant == OPAQUE and (
-            node.type == UNKNOWN or source in self.lowered.effects.pinned
-        ):
-            return True
-        return not node.rules and all(
-            fakes.same_place(self.builder.values[new], self.old_values.get(old))
-            for old, new in mapping.items()
-        )
+        values = self.builder.values
+        return all(fakes.same_place(values[n], self.old_values.get(o)) for o, n in mapping.items())
 
     def _built(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
+        # Each operand stands in for the one that the old call had in its place.
+        olds = [*self.lowered.operands[node.origin], *[source] * len(operands)]
         if node.op.name != "view":
-            need = self._need(node, source)
-            operands = [self._meeting(need, operand, None) for operand in operands]
+            need, pairs = self._need(node, source), zip(operands, olds, strict=False)
+            operands = [self._meeting(need, new, old, is_new_op=True) for new, old in pairs]
         elif self.builder.style is Style.CORE:
-            operands = [self._viewable(operands[0], node)]
+            operands = [self._viewable(operands[0], node, olds[0])]
         is_same_op = node.op.name == self.lowered.graph.nodes[node.origin].op.name
         is_same_op &= not (node.rules and node.op.name in ("permute", "view"))
         new = self.builder.term(node.op, operands, node.type, source.name if is_same_op else None)

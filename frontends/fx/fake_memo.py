@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.frontends.fx import fakes
-from rewrite_engine.frontends.fx.effects import aliased_arguments
+from rewrite_engine.frontends.fx.natures import aliased_arguments
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
@@ -60,15 +60,52 @@ def _is_equal(a: Any, b: Any) -> bool:
     return a == b if type(a) is type(b) is int else statically_known_true(a == b)
 
 
-def is_contiguous(value: torch.Tensor) -> bool:
+def is_unit(size: Any) -> bool:
+    return _is_equal(size, 1)
+
+
+def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.dim() == b.dim() and all(map(_is_equal, a.shape, b.shape))
+
+
+def is_contiguous(value: Any) -> bool:
     """Certainly so, whatever the symbolic sizes; this adds no guard."""
+    if not is_strided(value):
+        return False
     if not value._has_symbolic_sizes_strides:
         return value.is_contiguous()
+    return _fills_memory(value, range(value.dim()))
+
+
+def is_dense(value: torch.Tensor) -> bool:
+    """Whether some permute of it is contiguous."""
+    return _fills_memory(value, memory_order(value))
+
+
+def _fills_memory(value: torch.Tensor, order: Sequence[int]) -> bool:
     step: Any = 1
-    for size, stride in zip(value.shape[::-1], value.stride()[::-1], strict=True):
-        if not _is_equal(size, 1) and not _is_equal(stride, step):
+    for axis in reversed(order):
+        if not is_unit(value.shape[axis]) and not _is_equal(value.stride(axis), step):
             return _is_equal(value.numel(), 0)
-        step = step * size
+        step = step * value.shape[axis]
+    return True
+
+
+def has_default_dim_order(value: torch.Tensor) -> bool:
+    """ExecuTorch reads a dim order from all the strides, those of unit axes too."""
+    return is_contiguous(value) and memory_order(value) == list(range(value.dim()))
+
+
+def can_view(value: torch.Tensor, shape: tuple[Any, ...]) -> bool:
+    if is_contiguous(value):
+        return True
+    if not all(type(n) is int for n in (*value.shape, *value.stride(), *shape)):
+        return False
+    try:
+        with for_real():
+            torch.empty_strided(value.shape, value.stride(), device="meta").view(shape)
+    except (RuntimeError, ValueError):
+        return False
     return True
 
 
@@ -93,17 +130,25 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     return all(_is_equal(size, 1) or _is_equal(one, other) for size, one, other in axes)
 
 
+def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two tensors of one shape have their axes in the same order in memory."""
+    orders = [[axis for axis in memory_order(t) if not is_unit(t.shape[axis])] for t in (a, b)]
+    return orders[0] == orders[1]
+
+
 def same_place(a: Any, b: Any) -> bool:
     """The same strides, and the same offset into the storage."""
     if a is b:
         return True
-    if not _is_dense(a):
+    if not is_strided(a):
         return not isinstance(a, list | tuple) or all(map(same_place, a, b))
-    return _is_dense(b) and same_strides(a, b) and _is_equal(a.storage_offset(), b.storage_offset())
+    return (
+        is_strided(b) and same_strides(a, b) and _is_equal(a.storage_offset(), b.storage_offset())
+    )
 
 
-def _is_dense(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+def is_strided(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def is_expanded(value: torch.Tensor) -> bool:
@@ -118,4 +163,4 @@ def memory_order(value: torch.Tensor) -> list[int]:
 
 
 def storage_of(value: Any) -> int | None:
-    return value.untyped_storage()._cdata if _is_dense(value) else None
+    return value.untyped_storage()._cdata if is_strided(value) else None

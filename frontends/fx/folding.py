@@ -1,11 +1,13 @@
 """Doing the permutes and views of stored constants now, and not at every run."""
 
-from collections import defaultdict
+import hashlib
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import torch
 
 from rewrite_engine.frontends.fx import fakes, schemas
+from rewrite_engine.frontends.fx.calls import attribute
 from rewrite_engine.frontends.fx.dialect import target_of
 from rewrite_engine.frontends.fx.lower import Lowered
 from rewrite_engine.terms import OPAQUE, Graph, Node
@@ -17,6 +19,8 @@ _CONVERSIONS = ("permute", "view")
 class Folding:
     tensors: dict[int, torch.Tensor] = field(default_factory=dict)
     """The nodes that become stored constants."""
+    recipes: dict[int, str] = field(default_factory=dict)
+    """For each of them, what tells it from anything else that its weight could be folded to."""
     leaves: dict[int, int] = field(default_factory=dict)
     """For each node that could be folded, the stored constant that it chiefly comes from."""
     skipped: set[int] = field(default_factory=set)
@@ -24,12 +28,29 @@ class Folding:
 
 
 def fold(graph: Graph, lowered: Lowered) -> Folding:
+    tied = _tied(graph, lowered)
+    folding, chosen, read = _plan(graph, lowered, tied, set())
+    if not lowered.is_edge and (
+        split := _split_in_training(lowered, graph, folding, tied, chosen, read)
+    ):
+        folding, chosen, _ = _plan(graph, lowered, tied, split)
+    for index in chosen:
+        with fakes.for_real(), torch.no_grad():
+            folding.tensors[index] = _stored_form(_value(index, graph, lowered, {}))
+        folding.recipes[index] = _recipe(index, graph, lowered)
+    return folding
+
+
+def _plan(
+    graph: Graph, lowered: Lowered, tied: dict[int, list[int]], spared: set[int]
+) -> tuple[Folding, list[int], set[int]]:
+    """Also the nodes to store, and all that are read at run time. `spared` weights stay whole."""
     folding = Folding()
     leaves = folding.leaves
     saves_work: set[int] = set()
     for index, node in enumerate(graph.nodes):
         if node.type.stored:
-            leaves[index] = index
+            leaves.update({} if index in spared else {index: index})
         elif node.type.constant and node.inputs and _is_foldable(node, graph, leaves, lowered):
             largest = max(node.inputs, key=lambda i: graph.nodes[i].type.nbytes)
             leaves[index] = leaves[largest]
@@ -42,7 +63,6 @@ def fold(graph: Graph, lowered: Lowered) -> Folding:
             read.update(node.inputs)
     # A pinned op sees strides, and would only have its operand copied back to them.
     kept = {i for node in graph.nodes if _is_pinned(node, lowered) for i in node.inputs}
-    tied = _tied(graph, lowered)
     in_use = {
         leaf
         for i in leaves
@@ -50,7 +70,7 @@ def fold(graph: Graph, lowered: Lowered) -> Folding:
         for leaf in tied[leaves[i]]
     }
 
-    values: dict[int, torch.Tensor] = {}
+    chosen = []
     for index in sorted(leaves, reverse=True):
         if leaves[index] == index:
             continue
@@ -60,10 +80,47 @@ def fold(graph: Graph, lowered: Lowered) -> Folding:
             read.update(graph.nodes[index].inputs)
             kept.update(graph.nodes[index].inputs)
         else:
-            with fakes.for_real(), torch.no_grad():
-                folding.tensors[index] = _stored_form(_value(index, graph, lowered, values))
-            values.clear()
-    return folding
+            chosen.append(index)
+    return folding, chosen, read
+
+
+def _split_in_training(
+    lowered: Lowered,
+    graph: Graph,
+    folding: Folding,
+    tied: dict[int, list[int]],
+    chosen: list[int],
+    read: set[int],
+) -> set[int]:
+    """The trainable weights that would be stored in several forms, and so train apart."""
+    annotated = lowered.annotated
+    called = [
+        attribute(annotated.module, n.target) for n in annotated.nodes if n.op == "call_module"
+    ]
+    in_modules = {fakes.storage_of(p) for module in called for p in module.parameters()}
+    forms = Counter(tied[folding.leaves[index]][0] for index in chosen)
+    split = set()
+    for first, count in forms.items():
+        tensors = [annotated.stored[lowered.sources[graph.nodes[i].origin]] for i in tied[first]]
+        stays = not read.isdisjoint(tied[first]) or fakes.storage_of(tensors[0]) in in_modules
+        if count + stays > 1 and any(tensor.requires_grad for tensor in tensors):
+            split.update(tied[first])
+    return split
+
+
+def _recipe(index: int, graph: Graph, lowered: Lowered) -> str:
+    """The same in any graph that folds the same, so that methods may share weights by name."""
+    node, steps = graph.nodes[index], [index]
+    operand = graph.nodes[node.inputs[0]].type
+    if operand.stored and node.op.name == "permute" and node.op.params["dims"] == (1, 0):
+        return ""
+    for step in steps:
+        steps += graph.nodes[step].inputs
+    text = [
+        lowered.sources[node.origin].target if node.type.stored else node.op
+        for node in map(graph.nodes.__getitem__, steps)
+    ]
+    return f"_{hashlib.sha256(repr(text).encode()).hexdigest()[:8]}"
 
 
 def _is_pinned(node: Node, lowered: Lowered) -> bool:

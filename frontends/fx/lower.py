@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,19 +12,15 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.fx import fakes, schemas, spelling
-from rewrite_engine.frontends.fx.calls import Annotated, Call, nodes_in
+from rewrite_engine.frontends.fx import fakes, held, schemas, spelling
+from rewrite_engine.frontends.fx.boundary import Boundary
+from rewrite_engine.frontends.fx.calls import GUARDS, Annotated, Call, is_item, nodes_in
 from rewrite_engine.frontends.fx.dialect import TorchDialect, plain
-from rewrite_engine.frontends.fx.effects import (
-    GUARDS,
-    Effects,
-    find_effects,
-    is_arithmetic,
-    is_item,
-    is_plain_view,
-)
+from rewrite_engine.frontends.fx.effects import Effects, find_effects, is_arithmetic
+from rewrite_engine.frontends.fx.strides import Strides
 from rewrite_engine.frontends.fx.symbols import UNKNOWN, Symbols, is_plain_tensor
 from rewrite_engine.language.matching import MEANINGFUL
+from rewrite_engine.language.rule import RuleSet
 from rewrite_engine.sizes import product
 from rewrite_engine.terms import INTEGERS, OPAQUE, OPERAND, Graph, Node, Op, Term, Type, Value
 
@@ -38,27 +34,16 @@ _STRIDELESS_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
 _KNOWN_NAMESPACES = ("aten", "channels_last", "dim_order_ops", "quantized_decomposed")
 
 
-@dataclass(frozen=True)
-class Boundary:
-    """What the graph's surroundings allow and need."""
-
-    changing: Collection[fx.Node] = ()
-    """Buffers that the caller updates from the outputs."""
-    updates: Collection[int] = ()
-    """The outputs that it updates them from."""
-    watched: Collection[fx.Node] = ()
-    """Values that must still be computed, and that no rewrite may reach across."""
-    free_inputs: Collection[fx.Node] = ()
-    free_outputs: Collection[int] = ()
-    exact_strides: bool = False
-    """Whether every output keeps its strides, and not only a contiguous one."""
-
-
 @dataclass
 class Lowered:
     annotated: Annotated
     dialect: TorchDialect
     is_edge: bool
+    strides: Strides
+    has_gradients: bool
+    """Whether autograd may run through the graph."""
+    held: dict[fx.Node, str]
+    """Calls that no rule may touch, though they have no effect, and why."""
     effects: Effects = field(default_factory=Effects)
     graph: Graph = field(default_factory=lambda: Graph([], ()))
     sources: list[fx.Node] = field(default_factory=list)
@@ -90,8 +75,10 @@ class _NoTerm(Exception):
     """Something about a node is beyond the engine, so it becomes opaque."""
 
 
-def lower(annotated: Annotated, boundary: Boundary) -> Lowered:
-    return _Lowering(annotated, boundary).run()
+def lower(
+    annotated: Annotated, boundary: Boundary, rules: RuleSet, held: Mapping[fx.Node, str]
+) -> Lowered:
+    return _Lowering(annotated, boundary, rules, held).run()
 
 
 def is_edge_op(target: Any) -> bool:
@@ -99,29 +86,66 @@ def is_edge_op(target: Any) -> bool:
 
 
 class _Lowering:
-    def __init__(self, annotated: Annotated, boundary: Boundary) -> None:
+    def __init__(
+        self, annotated: Annotated, boundary: Boundary, rules: RuleSet, held: Mapping[fx.Node, str]
+    ) -> None:
         self.annotated = annotated
         self.values = annotated.values
         self.boundary = boundary
         self.symbols = Symbols(
             [(node, self.values.get(node)) for node in annotated.placeholders], annotated.hints
         )
-        dialect = TorchDialect(self.symbols, fakes.mode_of(self.values.values()))
+        dialect = TorchDialect(rules, self.symbols, fakes.mode_of(self.values.values()))
         is_edge = any(is_edge_op(node.target) for node in annotated.calls)
-        self.result = Lowered(annotated, dialect, is_edge)
+        strides = Strides(annotated, rules.families, self._takes_any_strides)
+        has_gradients = not is_edge and _may_train(annotated, boundary)
+        self.result = Lowered(annotated, dialect, is_edge, strides, has_gradients, dict(held))
+        self.plain_views: set[fx.Node] = set()
         self.index: dict[fx.Node, int] = {}
-        self.watched = set(boundary.watched)
         self.last_pinned: list[int] = []
+
+    def _takes_any_strides(self, leaf: fx.Node) -> bool:
+        is_input = leaf.op == "placeholder" and leaf not in self.annotated.stored
+        return is_input and not self.boundary.is_guarded and leaf not in self.boundary.free_inputs
+
+    def _hold(self) -> None:
+        graph, boundary, result = self.annotated, self.boundary, self.result
+        reasons = dict.fromkeys(boundary.watched, "it is a preserved module's argument or result")
+        if self.symbols.sources and not (boundary.is_guarded or graph.sizes_are_guessed):
+            why = "its shape depends on whether a dynamic size is 1"
+            reasons |= dict.fromkeys(held.shaped_at_run_time(graph), why)
+        if not (result.is_edge or boundary.exact_strides):
+            reasons |= dict.fromkeys(held.ends_of_channels_last(graph), "it sets a dim order")
+        if result.has_gradients:
+            reasons |= dict.fromkeys(held.snapshots(graph), "autograd may keep it")
+        result.held.update(reasons)
+
+    def _is_plain_view(self, node: fx.Node, call: Call) -> bool:
+        """An `as_strided` that takes a contiguous tensor whole, as pooling to one pixel leaves."""
+        if schemas.name_of(call.op) not in ("as_strided", "as_strided_copy"):
+            return False
+        operand, sizes, strides = (call.arguments[name] for name in ("self", "size", "stride"))
+        if nodes_in([sizes, strides]) or call.arguments["storage_offset"] is not None:
+            return False
+        count = self.values[operand].numel()
+        is_whole = isinstance(count, int) and count == self.values[node].numel()
+        seen = torch.empty_strided(sizes, strides, device="meta")
+        return is_whole and seen.is_contiguous() and self.result.strides.is_contiguous(operand)
 
     def run(self) -> Lowered:
         result, nodes = self.result, self.annotated.nodes
+        self._hold()
         for node in nodes:
-            if isinstance(self.values.get(node), _SIZES) and node.op.startswith("call"):
+            is_size = isinstance(self.values.get(node), _SIZES) and node.op.startswith("call")
+            if is_size and (node not in result.held or node in self.boundary.watched):
                 self._find_size(node)
+        calls = [item for item in self.annotated.calls.items() if item[0] not in result.held]
+        self.plain_views = {node for node, call in calls if self._is_plain_view(node, call)}
         checks = [node for node, call in self.annotated.calls.items() if _checks_only_type(call)]
         # An exported module's guards are for the layouts that its inputs had.
         guards = [n for n in nodes if n.target == GUARDS] if self.boundary.free_inputs else []
-        result.effects = find_effects(self.annotated, {*result.sizes, *checks, *guards})
+        ignored = {*result.sizes, *checks, *guards}
+        result.effects = find_effects(self.annotated, ignored, self.plain_views, result.held)
         attached = {check for check in checks if self._attach(check)}
         result.effects.pinned.update(set(checks) - attached)
         left_out = {*result.sizes, *attached, *guards}
@@ -195,7 +219,7 @@ class _Lowering:
         if node.op in ("placeholder", "get_attr"):
             return self._leaf(node, type)
         is_pinned = node in self.result.effects.pinned
-        if not is_pinned and type != UNKNOWN and node not in self.watched:
+        if not is_pinned and type != UNKNOWN and node not in self.result.held:
             try:
                 term = self._term(node, type)
             except _NoTerm:
@@ -223,7 +247,9 @@ class _Lowering:
         if not self.result.is_edge or type == UNKNOWN:
             return type
         # A runtime's kernels need the dim orders of their operands to agree.
-        return type if all(map(fakes.is_contiguous, value if type.items else [value])) else UNKNOWN
+        is_plain = all(map(fakes.has_default_dim_order, value if type.items else [value]))
+        order = node.kwargs.get("dim_order") or ()
+        return type if is_plain and sorted(order) == list(order) else UNKNOWN
 
     def _leaf(self, node: fx.Node, type: Type) -> int:
         tensor = self.annotated.stored.get(node)
@@ -235,8 +261,11 @@ class _Lowering:
                 )
             op = Op("free_input", {"order": tuple(range(len(type.shape)))}, "", (node.name,))
             return self._add(node, op, [], type)
+        is_changing |= node in self.boundary.variables
         if tensor is not None and is_plain_tensor(tensor) and type.dtype and not is_changing:
-            type = Type(*type[:3], constant=True, number=_number(tensor), stored=True)
+            is_final = self.boundary.folds_constants or node in self.annotated.literals
+            number = _number(tensor) if is_final else None
+            type = Type(*type[:3], constant=True, number=number, stored=True)
         name = "weight" if tensor is not None else "input"
         return self._add(node, Op(name, {}, OPAQUE, (node.op, node.target)), [], type)
 
@@ -259,13 +288,15 @@ class _Lowering:
         call = self.result.effects.functional.get(node) or self.annotated.calls.get(node)
         if call is None or call.arguments.get("memory_format") not in _STRIDELESS_FORMATS:
             raise _NoTerm
+        if call.arguments.get("pin_memory"):
+            raise _NoTerm
         arguments = {name: self._argument(value) for name, value in call.arguments.items()}
         op = call.op
-        if is_plain_view(call, self.values, node):
+        if node in self.plain_views:
             op = torch.ops.aten.view.default
         term = spelling.normal_term(op, arguments, type, self._notes(node, call))
         _check_conversion(term, node)
-        return term
+        return self.result.dialect.normalised(term)
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, _LITERALS):
@@ -300,6 +331,13 @@ class _Lowering:
         if _stays_apart(call.op):
             notes.append(node.name)
         return tuple(notes)
+
+
+def _may_train(annotated: Annotated, boundary: Boundary) -> bool:
+    if boundary.exact_strides:
+        return False  # The graph is a part of something that has a gradient of its own.
+    leaves = [*annotated.stored.values(), *map(annotated.values.get, annotated.placeholders)]
+    return annotated.has_gradients or any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
 
 @functools.cache

@@ -1,98 +1,123 @@
-"""Which nodes of the new graph may share memory, and which of the old graph surely did."""
+"""Whose memory a node has: for the traced inputs, and for inputs of any strides."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from torch import fx
 
-from rewrite_engine.frontends.fx import fakes, schemas
-from rewrite_engine.frontends.fx.builder import Builder, Style
-from rewrite_engine.frontends.fx.calls import nodes_in
-from rewrite_engine.frontends.fx.effects import aliased_arguments, is_item
+from rewrite_engine.frontends.fx import fakes, natures, schemas, spelling
+from rewrite_engine.frontends.fx.calls import is_item, nodes_in, tensors_in
+from rewrite_engine.frontends.fx.strides import Strides
+from rewrite_engine.frontends.fx.symbols import Symbols
+from rewrite_engine.frontends.fx.views import merged_axes
 
-_COPY_IF_NEEDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous", "to"}
+
+class Link(NamedTuple):
+    """The operands whose memory a node may have."""
+
+    operands: list[fx.Node]
+    is_sure: bool = True
+    """Whether it has that memory for any strides."""
+    is_traced: bool = True
+    """Whether it has, or may have, for the traced ones."""
+
+
+class Trail(NamedTuple):
+    """The way from a node through its views, back to where the memory is made."""
+
+    nodes: list[fx.Node]
+    owners: frozenset[fx.Node]
+    """The inputs, weights and calls that may make it."""
+    forks: dict[fx.Node, Hashable]
+    """The nodes on the way that copy for some strides, each with what decides that."""
+    home: fx.Node
+    """The node that makes it for the traced inputs."""
+
+
+_FRESH = Link([])
 
 
 class Memory:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
-        self.annotated = builder.lowered.annotated
-        self.sources: dict[fx.Node, fx.Node] = {}
-        """For a new node, the old one that it is a copy of."""
-        self.untouched: dict[fx.Node, fx.Node] = {}
-        """The same, for those that nothing before them has changed for."""
-        self._same_strides: set[fx.Node] = set()
+    def __init__(
+        self, strides: Strides, symbols: Symbols, run: Callable[[fx.Node], Any], is_guessed: bool
+    ) -> None:
+        """`run` calls a node on its operands' fakes. A guessed graph has no traced strides."""
+        self.strides, self.graph = strides, strides.graph
+        self._symbols, self._run, self._is_guessed = symbols, run, is_guessed
+        self._links: dict[fx.Node, Link] = {}
 
-    def record(self, new: fx.Node, source: fx.Node, is_intact: bool, is_untouched: bool) -> None:
-        self.sources[new] = source
-        if is_intact:
-            self._same_strides.add(new)
-        if is_untouched:
-            self.untouched[new] = source
+    def link(self, node: fx.Node) -> Link:
+        if node not in self._links:
+            self._links[node] = self._link(node)
+        return self._links[node]
 
-    def viewed(self, new: fx.Node) -> list[fx.Node]:
-        """The operands whose memory a new node may share."""
-        values, found = self.builder.values, self._may_view(new)
-        if self._depends_on_input(new) or is_item(new, values) or new in self._same_strides:
-            return found
-        # This node's fake value is new, so it shares storage exactly where the real one will.
-        return [node for node in found if _storages(values[node]) & _storages(values[new])]
+    def trail(self, node: fx.Node) -> Trail:
+        nodes, forks = [node], {}
+        for step in nodes:
+            operands, is_sure, _ = self.link(step)
+            nodes += [operand for operand in operands if operand not in nodes]
+            if not is_sure:
+                forks[step] = self._decided_by(step, operands)
+        while (link := self.link(node)).operands and link.is_traced:
+            node = link.operands[0]
+        owners = frozenset([step for step in nodes if not self.link(step).operands])
+        return Trail(nodes, owners, forks, node)
 
-    def _depends_on_input(self, node: fx.Node) -> bool:
-        """Whether only the strides of run time tell if the node copies."""
-        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        return self.builder.style is Style.PYTHON and name in _COPY_IF_NEEDED
+    def copies_when_traced(self, node: fx.Node) -> bool:
+        """As far as the fake values tell."""
+        link = self.link(node)
+        return not (link.operands if link.is_sure else self._sharing(node, link.operands))
 
-    def _may_view(self, new: fx.Node) -> list[fx.Node]:
-        if op := schemas.unwrap(new.target):
-            arguments = schemas.bind(schemas.parameters(op), new.args, new.kwargs) or {}
-            return nodes_in([arguments.get(name) for name in aliased_arguments(op)])
-        if not new.op.startswith("call") or (new.op, new.target) == ("call_method", "clone"):
-            return []
-        source = self.sources.get(new, new)
-        if observed := self.annotated.observed.get(source):
-            return new.all_input_nodes if observed.aliases else []
-        call = self.annotated.calls.get(source)
-        return [] if call and not aliased_arguments(call.op) else new.all_input_nodes
+    def _decided_by(self, node: fx.Node, operands: list[fx.Node]) -> Hashable:
+        call = self.graph.calls.get(node)
+        name = schemas.name_of(call.op) if call else node.target
+        kind = spelling.RESPELLED.get(name, name) if isinstance(name, str) else name
+        types = [self._symbols.type(self.graph.values.get(n)) for n in (node, *operands)]
+        return kind, *types, *[self.strides[operand].exact for operand in operands]
 
-    def is_fresh(self, new: fx.Node) -> bool:
-        return new.op.startswith("call") and not self.viewed(new)
+    def _link(self, node: fx.Node) -> Link:
+        values = self.graph.values
+        if not node.op.startswith("call") or not tensors_in(values.get(node)):
+            return _FRESH
+        inputs = [source for source in node.all_input_nodes if tensors_in(values.get(source))]
+        if is_item(node, values):
+            is_own = not inputs or (inputs[0].op != "placeholder" and not self.link(inputs[0])[0])
+            return _FRESH if is_own else Link(inputs)
+        if (observed := self.graph.observed.get(node)) and not observed.aliases:
+            return _FRESH
+        if (call := self.graph.calls.get(node)) is None:
+            if observed is None:
+                return _FRESH
+            return Link(inputs, is_sure=False) if inputs else _FRESH
+        operands = nodes_in([call.arguments.get(n) for n in natures.aliased_arguments(call.op)])
+        if not operands:
+            return _FRESH
+        if schemas.name_of(call.op) in natures.COPY_IF_NEEDED:
+            return self._fork(node, schemas.name_of(call.op), operands[0])
+        if natures.is_view(call.op) or call.op._schema.is_mutable:
+            return Link(operands[:1])
+        # A composite op may hand back its operand without saying so.
+        return Link(self._sharing(node, operands))
 
-    def owners(self, new: fx.Node) -> tuple[set[fx.Node], bool]:
-        """The nodes that make the memory of a new node, and whether the way there is as it was."""
-        owners, is_intact = set(), True
-        pending, seen = [new], {new}
-        while pending:
-            node = pending.pop()
-            viewed = self.viewed(node)
-            is_intact &= node in self._same_strides and all(
-                self.sources.get(v) in self.sources[node].all_input_nodes for v in viewed
-            )
-            if not viewed or (is_item(node, self.builder.values) and self.is_fresh(viewed[0])):
-                owners.add(node)
-            else:
-                pending += [v for v in viewed if v not in seen]
-                seen.update(viewed)
-        return owners, is_intact
+    def _fork(self, node: fx.Node, name: str, operand: fx.Node) -> Link:
+        before, after = (self._symbols.type(self.graph.values[n]) for n in (operand, node))
+        is_reshape = name not in ("contiguous", "ravel", "to")
+        if is_reshape and before.dtype and not merged_axes(before.shape, after.shape):
+            return Link([operand])
+        facts, sharing = self.strides[operand], self._sharing(node, [operand])
+        has_format = self.graph.calls[node].arguments.get("memory_format") is not None
+        if facts.is_fixed or (name == "to" and not has_format):
+            return Link(sharing)
+        return Link([operand], False, bool(sharing) or self._is_guessed or not facts.is_known)
 
-    def old_owner(self, old: fx.Node) -> fx.Node:
-        while (viewed := self._surely_viewed(old)) is not None:
-            old = viewed
-        return old
-
-    def _surely_viewed(self, old: fx.Node) -> fx.Node | None:
-        values = self.annotated.values
-        if self._depends_on_input(old):
-            return None
-        if is_item(old, values):
-            whole = old.all_input_nodes[0]
-            return whole if self._surely_viewed(whole) else None
-        call = self.annotated.calls.get(old)
-        if call and any(result.alias_info for result in call.op._schema.returns):
-            found = nodes_in([call.arguments[name] for name in aliased_arguments(call.op)])
-            if found and schemas.name_of(call.op) not in _COPY_IF_NEEDED:
-                return found[0]
-        own = _storages(values.get(old))
-        return next((n for n in old.all_input_nodes if own & _storages(values.get(n))), None)
+    def _sharing(self, node: fx.Node, operands: list[fx.Node]) -> list[fx.Node]:
+        """The recorded fakes cannot tell: a program that was loaded has them all apart."""
+        try:
+            own = _storages(self._run(node))
+        except Exception:
+            return operands
+        return [operand for operand in operands if own & _storages(self.graph.values[operand])]
 
 
-def _storages(value: object) -> set[int | None]:
-    tensors = value if isinstance(value, list | tuple) else [value]
-    return set(map(fakes.storage_of, tensors)) - {None}
+def _storages(value: Any) -> set[int | None]:
+    return set(map(fakes.storage_of, tensors_in(value))) - {None}

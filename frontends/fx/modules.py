@@ -7,15 +7,19 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import fx, nn
 
-from rewrite_engine.frontends.fx.calls import attribute
-from rewrite_engine.frontends.fx.effects import GUARDS
+from rewrite_engine.frontends.fx.calls import GUARDS, Annotated, attribute, is_made_by_tool
 from rewrite_engine.frontends.fx.emit import Constant, Emitted
 from rewrite_engine.frontends.fx.shells import private_copies, shell_of
 
 
-def stored_attributes(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
-    values = {n: attribute(module, n.target) for n in module.graph.find_nodes(op="get_attr")}
-    return {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+def with_attributes(graph: Annotated) -> Annotated:
+    """Notes the weights of a graph that reads them as attributes."""
+    for node in graph.module.graph.find_nodes(op="get_attr"):
+        if isinstance(value := attribute(graph.module, node.target), torch.Tensor):
+            graph.stored[node] = value
+            if is_made_by_tool(node.target):
+                graph.literals.add(node)
+    return graph
 
 
 def like_source(constant: Constant, source: torch.Tensor) -> torch.Tensor:

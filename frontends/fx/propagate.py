@@ -17,18 +17,21 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewrite_engine.errors import ModelError
 from rewrite_engine.frontends.fx import assumptions, fakes, schemas
-from rewrite_engine.frontends.fx.calls import Annotated, Call, Observed, attribute, nodes_in
-from rewrite_engine.frontends.fx.effects import (
+from rewrite_engine.frontends.fx.calls import (
     GUARDS,
-    aliased_arguments,
-    is_arithmetic,
+    Annotated,
+    Call,
+    Observed,
+    attribute,
     is_item,
-    is_pure,
-    written_by,
+    nodes_in,
+    tensors_in,
 )
+from rewrite_engine.frontends.fx.effects import is_arithmetic
+from rewrite_engine.frontends.fx.natures import aliased_arguments, draws, is_pure, written_by
 from rewrite_engine.frontends.fx.shells import shell_of
 
-_TORCH_MODULES = ("torch", "_operator", "builtins")
+_TORCH_MODULES = ("torch", "_operator", "builtins", "math")
 _STRIDE_METHODS = {"stride", "is_contiguous", "storage_offset", "data_ptr", "untyped_storage"}
 
 _Seen = tuple[Any, dict[str, Any] | None, Any]
@@ -117,6 +120,7 @@ def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotat
                 static = general
                 break
     static.sizes_are_guessed = True
+    static.has_gradients = any(tensor.requires_grad for tensor in tensors_in(examples))
     return static
 
 
@@ -229,45 +233,58 @@ def _interpret(
     node: fx.Node, graph: Annotated, given: dict[fx.Node, Any], seen: list[_Seen], result: Any
 ) -> None:
     """Notes the one ATen op that a Python call came to, or else what it was seen to do."""
-    is_torchs = _is_torchs_own(node, graph.module)
+    inputs = [source for source, value in given.items() if tensors_in(value)]
+    written = [t for op, a, _ in seen if a for t in tensors_in(written_by(op, a))]
+    storages = {fakes.storage_of(tensor) for tensor in written} - {None}
+    writes = [n for n in inputs if storages & set(map(fakes.storage_of, tensors_in(given[n])))]
+    if not _is_torchs_own(node, graph.module, given):
+        graph.observed[node] = Observed(tuple(writes), tuple(inputs), False, is_foreign=True)
+        return
+    if switched := _switched_by_mode(node, graph.module):
+        may_write = any(getattr(part, "inplace", False) for part in switched)
+        graph.observed[node] = Observed(tuple(inputs * may_write), tuple(inputs), False)
+        return
     name = getattr(node.target, "__name__", node.target)
-    if is_torchs and name == "contiguous" and len(node.args) == 1 and not node.kwargs:
+    if name == "contiguous" and len(node.args) == 1 and not node.kwargs:
         op = torch.ops.aten.contiguous.default
         graph.calls[node] = Call(op, {"self": node.args[0], "memory_format": None})
         return
-    if is_torchs and len(seen) == 1 and (call := _as_call(node, given, seen[0], result)):
+    if len(seen) == 1 and (call := _as_call(node, given, seen[0], result)):
         graph.calls[node] = call
         return
     # Python code may hand back its operand for some strides and a copy for others.
     may_alias = not seen or any(a is None or aliased_arguments(op) for op, a, _ in seen)
-    written = [t for op, a, _ in seen if a for t in pytree.tree_leaves(written_by(op, a))]
-    storages = {fakes.storage_of(tensor) for tensor in written} - {None}
-    inputs = [n for n, v in given.items() if any(map(torch.is_tensor, pytree.tree_leaves(v)))]
-    writes = [
-        source
-        for source in inputs
-        if storages.intersection(map(fakes.storage_of, pytree.tree_leaves(given[source])))
-    ]
     is_harmless = all(a is not None and is_pure(op, a) for op, a, _ in seen)
-    holds_tensor = any(map(torch.is_tensor, pytree.tree_leaves(result)))
+    ops = [op for op, a, _ in seen if a is not None and not draws(op, a) and not may_alias]
     graph.observed[node] = Observed(
         tuple(writes),
-        tuple(inputs if holds_tensor and (may_alias or writes) else ()),
-        is_torchs and is_harmless and result is not None and name not in _STRIDE_METHODS,
+        tuple(inputs if tensors_in(result) and (may_alias or writes) else ()),
+        is_harmless and result is not None and name not in _STRIDE_METHODS,
+        ops[0] if len(ops) == len(seen) == 1 else None,
     )
 
 
-def _is_torchs_own(node: fx.Node, module: fx.GraphModule) -> bool:
+def _is_torchs_own(node: fx.Node, module: fx.GraphModule, given: dict[fx.Node, Any]) -> bool:
     if node.op == "call_module":
         return all(
             type(part).__module__.startswith("torch.nn.")
             and not (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks)
-            # These write or draw only in training, and the mode may be switched later.
-            and not any(word in type(part).__name__ for word in ("Dropout", "RReLU"))
+            and "forward" not in vars(part)
             for part in attribute(module, node.target).modules()
         )
-    home = getattr(node.target, "__module__", None) or "torch"
-    return node.op == "call_method" or home.partition(".")[0] in _TORCH_MODULES
+    # Torch's own functions run the user's code if they are given some.
+    arguments = pytree.tree_leaves(fx.node.map_arg((node.args, node.kwargs), given.__getitem__))
+    if any(map(callable, arguments)) or isinstance(getattr(node.target, "__self__", None), type):
+        return False
+    owner = type(arguments[0]) if node.op == "call_method" else node.target
+    home = getattr(owner, "__module__", None) or "torch"
+    return home.partition(".")[0] in _TORCH_MODULES
+
+
+def _switched_by_mode(node: fx.Node, module: fx.GraphModule) -> list[torch.nn.Module]:
+    """The parts of a called module that draw only in training, which may be switched on later."""
+    parts = attribute(module, node.target).modules() if node.op == "call_module" else ()
+    return [p for p in parts if any(word in type(p).__name__ for word in ("Dropout", "RReLU"))]
 
 
 def _as_call(node: fx.Node, given: dict[fx.Node, Any], seen: _Seen, result: Any) -> Call | None:

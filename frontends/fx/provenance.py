@@ -60,6 +60,13 @@ def origin_of(source: fx.Node) -> dict[str, Any]:
     return _owned({key: source.meta[key] for key in ALWAYS_TRUE if key in source.meta})
 
 
+def of_folded(weight: fx.Node) -> dict[str, Any]:
+    """The metadata of a constant that is folded from a weight, and stored in its stead."""
+    meta = origin_of(weight)
+    # Only calls have a stack trace or a handle, where weights are placeholders.
+    return {key: meta[key] for key in meta if weight.op != "placeholder" or key == "custom"}
+
+
 def _owned(meta: dict[str, Any]) -> dict[str, Any]:
     """Later passes write into dicts and lists, and the caller's graph must not see that."""
     for key, value in meta.items():

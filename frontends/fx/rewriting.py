@@ -6,18 +6,23 @@ from dataclasses import dataclass, field
 from torch import fx
 from torch._ops import HigherOrderOperator
 
+from rewrite_engine.frontends.fx import fakes
+from rewrite_engine.frontends.fx.boundary import Boundary
+from rewrite_engine.frontends.fx.builder import Objection
 from rewrite_engine.frontends.fx.calls import Annotated, attribute
 from rewrite_engine.frontends.fx.census import count
 from rewrite_engine.frontends.fx.effects import CONTROL_FLOW
 from rewrite_engine.frontends.fx.emit import Emitted, emit
 from rewrite_engine.frontends.fx.folding import Folding, fold
-from rewrite_engine.frontends.fx.lower import Boundary, Lowered, lower
-from rewrite_engine.frontends.fx.modules import assemble, stored_attributes
+from rewrite_engine.frontends.fx.lower import Lowered, lower
+from rewrite_engine.frontends.fx.modules import assemble, with_attributes
 from rewrite_engine.frontends.fx.propagate import needs_running
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.terms import Graph
 
 _HAS_BODIES = CONTROL_FLOW | {"wrap_with_set_grad_enabled"}
+_ATTEMPTS = 5
+"""The last one holds every node."""
 
 
 @dataclass
@@ -46,33 +51,60 @@ def _outline(nodes: list[fx.Node]) -> list[object]:
     return [(n.target, repr(fx.node.map_arg((n.args, n.kwargs), position.get))) for n in nodes]
 
 
-def rewrite(
-    annotated: Annotated, boundary: Boundary, pipeline: Pipeline, fold_constants: bool
-) -> Rewritten:
-    with pipeline.phase("lower"):
-        lowered = lower(annotated, boundary)
-    report = pipeline.report
-    before, after = report.before.cost, report.after.cost
-    graph = pipeline.rewrite(lowered.graph, lowered.dialect, lowered.describe)
+def rewrite(annotated: Annotated, boundary: Boundary, pipeline: Pipeline) -> Rewritten:
+    """Where equal values are not enough, the nodes at fault are held and the search runs again."""
+    held: dict[fx.Node, str] = {}
+    mark = pipeline.checkpoint()
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        with fakes.for_real():
+            result = _attempt(annotated, boundary, pipeline, held)
+        more = _to_hold(result.emitted.objections, result.lowered.held)
+        if not result.emitted.objections or held.keys() >= set(annotated.nodes):
+            break
+        if not more or attempts_left == 1:
+            more = dict.fromkeys(annotated.nodes, result.emitted.objections[0].reason)
+        held = more | held
+        pipeline.roll_back(mark)
     with pipeline.phase("emit"):
-        folding = fold(graph, lowered) if fold_constants else Folding()
-        result = Rewritten(lowered, graph, emit(graph, lowered, boundary, folding))
-        if math.isclose(report.after.cost - after, report.before.cost - before) and _is_no_gain(
-            result, pipeline
-        ):
-            result = Rewritten(
-                lowered, lowered.graph, emit(lowered.graph, lowered, boundary, Folding())
-            )
-        count(lowered, result.graph, result.emitted, pipeline)
+        count(result.lowered, result.graph, result.emitted, pipeline)
     for target, body in _bodies(annotated).items():
         values = {node: node.meta.get("val") for node in body.graph.nodes}
-        inner = Annotated(body, values, stored=stored_attributes(body))
+        inner = with_attributes(Annotated(body, values))
         # Branches must agree in strides, and so must a loop's carried values.
-        child = rewrite(inner, Boundary(exact_strides=True), pipeline, fold_constants=False)
+        child = rewrite(
+            inner, Boundary(exact_strides=True, is_guarded=boundary.is_guarded), pipeline
+        )
         with pipeline.phase("emit"):
             result.bodies[target] = assemble(body, child.emitted, child.bodies)
         result.children.append(child)
     return result
+
+
+def _attempt(
+    annotated: Annotated, boundary: Boundary, pipeline: Pipeline, held: dict[fx.Node, str]
+) -> Rewritten:
+    with pipeline.phase("lower"):
+        lowered = lower(annotated, boundary, pipeline.rules, held)
+    report = pipeline.report
+    before, after = report.before.cost, report.after.cost
+    graph = pipeline.rewrite(lowered.graph, lowered.dialect, lowered.describe)
+    before, after = report.before.cost - before, report.after.cost - after
+    with pipeline.phase("emit"):
+        folding = fold(graph, lowered) if boundary.folds_constants else Folding()
+        result = Rewritten(lowered, graph, emit(graph, lowered, boundary, folding, before - after))
+        if math.isclose(after, before) and _is_no_gain(result, pipeline):
+            emitted = emit(lowered.graph, lowered, boundary, Folding(), 0)
+            result = Rewritten(lowered, lowered.graph, emitted)
+    return result
+
+
+def _to_hold(objections: list[Objection], held: dict[fx.Node, str]) -> dict[fx.Node, str]:
+    """Of each objection, the first remedy that has not been tried."""
+    found: dict[fx.Node, str] = {}
+    for reason, remedies in objections:
+        untried = (nodes for nodes in remedies if not nodes <= held.keys())
+        found |= dict.fromkeys(next(untried, ()), reason)
+    return found
 
 
 def _is_no_gain(result: Rewritten, pipeline: Pipeline) -> bool:

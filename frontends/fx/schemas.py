@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rewrite_engine.dialect import REQUIRED, Parameter
 from rewrite_engine.terms import DType
@@ -126,8 +127,9 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
 
 
 def _dtype_of(code: Any) -> DType:
-    """A schema gives a default dtype as torch's number for it."""
-    return DTYPES[torch.empty(0, dtype=code, device="meta").dtype]
+    """A schema gives a default dtype as torch's number for it, which only its ops take."""
+    with _disable_current_modes():
+        return DTYPES[torch.ops.aten.empty.memory_format([0], dtype=code, device="meta").dtype]
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -24,10 +24,7 @@ RESPELLED = (
 """Ops that become another op, with other parameters."""
 
 _SYNONYMS = {"channels_last::permute_copy": "permute", "concat": "cat", "concatenate": "cat"}
-_EMPTY_MEANS_ALL = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "var_mean", "std_mean"}
-_AXIS_OF_RESULT = {"stack"}
 _IS_CONSTANT = operator.attrgetter("type.constant")
-_NOT_AXES = {"tile", "_new_zeros_with_same_feature_meta", "diag_embed", "sym_size", "sym_stride"}
 
 
 @functools.cache
@@ -66,9 +63,10 @@ def normal_term(
     """`arguments` hold `Value`s for tensors, and tuples for lists."""
     name, variant = _plain_spelling(op)
     target = RESPELLED.get(name, name)
-    x = arguments.get("self", arguments.get("input"))
+    x: Any = arguments.get("self", arguments.get("input"))
     if target == "permute":
-        return _conversion(unary_op(target, "dims", _dims(name, x, arguments), notes), x, type)
+        dims = permutation(name, x.rank, arguments)
+        return _conversion(unary_op(target, "dims", dims, notes), x, type)
     if target == "view" and variant != "dtype":
         return _conversion(unary_op(target, "size", type.shape, notes), x, type)
     if target == "view":
@@ -87,9 +85,7 @@ def normal_term(
     if name in ("sum", "mean") and variant == "default":
         variant = "dim_IntList" if name == "sum" else "dim"
         arguments = {"self": x, "dim": None, "keepdim": False, "dtype": arguments["dtype"]}
-    op, name, variant, axes = _plain_overload(op, name, variant)
-    for axis in axes:
-        arguments = {**arguments, axis: normal_axes(op, arguments, type, axis, arguments[axis])}
+    name, variant = _plain_overload(op, name, variant)
     return make_term(name, variant, arguments, type, notes)
 
 
@@ -105,13 +101,10 @@ def _plain_spelling(op: OpOverload) -> tuple[str, str]:
 
 
 @functools.cache
-def _plain_overload(
-    op: OpOverload, name: str, variant: str
-) -> tuple[OpOverload, str, str, list[str]]:
-    """The op of this name and variant, or else `op`; with its name, variant and axes."""
+def _plain_overload(op: OpOverload, name: str, variant: str) -> tuple[str, str]:
+    """The name and variant of the op that is so called, or else those of `op`."""
     op = getattr(schemas.packet(name), variant, op)
-    axes = [parameter.name for parameter in schemas.parameters(op) if parameter.is_axis]
-    return op, schemas.name_of(op), schemas.variant_of(op), axes
+    return schemas.name_of(op), schemas.variant_of(op)
 
 
 def _with_defaults(
@@ -122,41 +115,20 @@ def _with_defaults(
     return make_term(name, variant, arguments, type, notes)
 
 
-def _dims(name: str, x: Any, arguments: dict[str, Any]) -> tuple[int, ...]:
-    if (rank := x.rank) < 2:
+def permutation(name: str, rank: int, arguments: Mapping[str, Any]) -> tuple[int, ...]:
+    """The order of axes that any spelling of a permute makes."""
+    if rank < 2:
         return tuple(range(rank))
     if name == "permute":
         return tuple([axis % rank for axis in arguments["dims"]])
-    dims, axes = list(range(rank)), [value for value in arguments.values() if value is not x]
+    dims, axes = list(range(rank)), list(arguments.values())[1:]
     if name in ("t", "numpy_T"):
         return tuple(dims[::-1])
     if name in ("movedim", "moveaxis"):
-        sources, places = ([a % rank for a in (v if isinstance(v, tuple) else (v,))] for v in axes)
+        sources, places = ([a % rank for a in ((v,) if isinstance(v, int) else v)] for v in axes)
         placed = dict(zip(places, sources, strict=True))
         rest = iter([axis for axis in dims if axis not in sources])
         return tuple([placed[place] if place in placed else next(rest) for place in dims])
     a, b = axes or (-2, -1)
     dims[a], dims[b] = dims[b], dims[a]
     return tuple(dims)
-
-
-def normal_axes(
-    op: OpOverload, arguments: dict[str, Any], type: Type, argument: str, value: Any
-) -> Any:
-    """Axes counted from 0, and "all axes" spelled out. A pattern's variables stay as they are."""
-    name = schemas.name_of(op)
-    if op.namespace not in ("aten", "quantized_decomposed") or name in _NOT_AXES:
-        return value
-    operands = split_operands(arguments)[1]
-    rank = len(type.shape) if name in _AXIS_OF_RESULT | {"cat"} else operands and operands[0].rank
-    if not rank:
-        return value
-    if "List" in schemas.kinds(op)[argument]:
-        if name in _EMPTY_MEANS_ALL and value in (None, ()):
-            return tuple(range(rank))
-        value = (value,) if isinstance(value, int) else value
-    if isinstance(value, tuple):
-        axes = [axis % rank if isinstance(axis, int) else axis for axis in value]
-        is_set = "keepdim" in arguments and all(isinstance(axis, int) for axis in axes)
-        return tuple(sorted(axes) if is_set else axes)
-    return value % rank if isinstance(value, int) else value

@@ -1,101 +1,302 @@
-"""What each op needs of its operands' strides, which the engine's values do not have."""
+"""What is certain about each node's strides: for the traced inputs, and for inputs of any strides.
 
-import functools
-from collections.abc import Mapping, Sequence
-from enum import Enum, auto
-from typing import Any
+The engine's values have no strides, but views, random draws and callers see them. A fake tensor
+is believed only where `rules/strides.rules` bears it out. Elsewhere strides have only a name,
+which is the same in two graphs if they come about in the same way.
+"""
+
+import copy
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
 from rewrite_engine.frontends.fx import fakes, schemas, spelling
-from rewrite_engine.frontends.fx.effects import aliased_arguments
+from rewrite_engine.frontends.fx.calls import Described, is_item, nodes_in, tensors_in
+from rewrite_engine.frontends.fx.natures import aliased_arguments, is_view
 
-_BATCH_NORMS = {"batch_norm", "native_batch_norm", "_native_batch_norm_legit_no_training"}
-_NEEDS_CONTIGUOUS = {
-    *_BATCH_NORMS,
-    *("native_group_norm", "native_group_norm_backward", "_cdist_forward", "_pdist_forward"),
-    "native_layer_norm_backward",
-}
-_REINTERPRETS = ("view_as_complex", "view_as_real")
-_ALWAYS_LEGAL_VIEWS = {
-    "reshape",
-    "reshape_as",
-    "flatten",
-    "ravel",
-    "squeeze",
-    "unsqueeze",
-    "unflatten",
-}
+Joint = tuple[int, int | None, int | None]
+"""A layout's base, and two of its axes that a view can make one."""
 
 
-class Need(Enum):
-    ANY = auto()
-    CONTIGUOUS = auto()
-    """Contiguous, or else as they were: an unknown kernel may count on that."""
-    ALIGNED = auto()
-    """A copy, or else with the strides and the offset that they had: the op regroups bytes."""
-    SAME_LAYOUT = auto()
-    """The strides that they had, but for those of unit axes."""
-    EXACT = auto()
+class Layout(NamedTuple):
+    """Strides by name: those of `base`, with its axes in this order."""
+
+    base: int
+    axes: tuple[int | None, ...]
+    """`None` for an axis of size 1, whose stride means nothing."""
+
+    def is_same(self, other: "Layout") -> bool:
+        return self.base == other.base and _long(self.axes) == _long(other.axes)
 
 
-@functools.cache
-def need_of(op: OpOverload) -> Need:
-    name = schemas.name_of(op)
-    plain = spelling.plain_name(name)
-    if plain in _REINTERPRETS or (plain, schemas.variant_of(op)) == ("view", "dtype"):
-        return Need.ALIGNED
-    if spelling.RESPELLED.get(name, name) == "view" and may_refuse(op):
-        return Need.CONTIGUOUS
-    if op.namespace == "quantized_decomposed" or torch.Tag.view_copy in op.tags:
-        return Need.ANY
-    if op.namespace != "aten" or name in _NEEDS_CONTIGUOUS:
-        return Need.CONTIGUOUS
-    is_general = torch.Tag.core in op.tags or torch.Tag.pointwise in op.tags
-    is_known = is_general or schemas.is_composite(op) or aliased_arguments(op)
-    return Need.ANY if is_known or name in ("stack", "roll", "hardswish") else Need.CONTIGUOUS
+class Facts(NamedTuple):
+    is_known: bool
+    """For the traced inputs, the fake value has the real strides."""
+    is_fixed: bool
+    """It has them for any inputs."""
+    is_dense: bool
+    """Its elements fill their memory, each once."""
+    exact: Layout
+    loose: Layout
+    """The same, provided that no input is an expanded tensor."""
 
 
-def is_misjudged(name: str, operands: Sequence[fx.Node], values: Mapping[fx.Node, Any]) -> bool:
-    """Whether an op's fake strides may differ from the real ones.
+class Strides:
+    def __init__(
+        self,
+        graph: Described,
+        families: Mapping[str, Collection[str]],
+        is_free: Callable[[fx.Node], bool],
+    ) -> None:
+        """`is_free` tells the inputs that may arrive with any strides."""
+        self.graph = graph
+        self._always_contiguous = families["always_contiguous"]
+        self._ordered_like_operand = families["ordered_like_operand"]
+        self._images = families["contiguous_or_channels_last"]
+        self._is_free = is_free
+        self._names: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+        self._facts: dict[fx.Node, Facts] = {}
+        self._inherited: Callable[[fx.Node], Facts | None] = lambda _: None
+        self.neighbours: set[Joint] = set()
+        """Axes that are neighbours in memory, though no more is known of their layout."""
+        self.stale: set[fx.Node] = set()
+        """Nodes whose fake values were made for operands of other strides."""
 
-    A batch norm's kernel gives a contiguous result unless its input is channels-last. Its fake
-    result follows the input, whatever strides that has.
-    """
-    if name not in _BATCH_NORMS or not operands:
-        return False
-    value = values[operands[0]]
-    is_channels_last = fakes.memory_order(value) in ([0, 2, 3, 1], [0, 2, 3, 4, 1])
-    return not is_channels_last and not fakes.is_contiguous(value)
+    def for_copy(self, graph: Described, untouched: Mapping[fx.Node, fx.Node]) -> "Strides":
+        """For a graph that is being written, whose `untouched` nodes are nodes of this one."""
+        other = copy.copy(self)
+        other.graph, other._facts, other.stale, other._is_free = graph, {}, set(), lambda _: False
+        other._inherited = lambda node: self[untouched[node]] if node in untouched else None
+        return other
+
+    def __getitem__(self, node: fx.Node) -> Facts:
+        pending = [node]
+        while pending:
+            if (top := pending[-1]) in self._facts:
+                pending.pop()
+            elif inherited := self._inherited(top):
+                self._facts[top] = inherited
+            elif missing := [n for n in self.depends_on(top) if n not in self._facts]:
+                pending += missing
+            else:
+                self._facts[top] = self._derive(top)
+        return self._facts[node]
+
+    def is_contiguous(self, node: fx.Node) -> bool:
+        """For any inputs."""
+        return fakes.is_contiguous(self.graph.values[node]) and self[node].is_fixed
+
+    def depends_on(self, node: fx.Node) -> list[fx.Node]:
+        """The operands whose strides may decide the node's own."""
+        op = self._op(node)
+        if op is not None and self._sets_layout(node, op):
+            return []
+        call = self.graph.calls.get(node)
+        operands = nodes_in([*call.arguments.values()]) if call else node.all_input_nodes
+        operands = [n for n in operands if tensors_in(self.graph.values.get(n))]
+        return operands[:1] if op is not None and is_view(op) else operands
+
+    def upstream(self, node: fx.Node) -> set[fx.Node]:
+        """The calls that, if they stay as they are, leave the node the strides that it has."""
+        found, pending = set(), [node]
+        while pending:
+            if (top := pending.pop()) not in found and top.op.startswith("call"):
+                found.add(top)
+                pending += self.depends_on(top)
+        return found
+
+    def _op(self, node: fx.Node) -> OpOverload | None:
+        known = self.graph.calls.get(node) or self.graph.observed.get(node)
+        return known.op if known else None
+
+    def _arguments(self, node: fx.Node) -> Mapping[str, Any]:
+        return self.graph.calls[node].arguments if node in self.graph.calls else {}
+
+    def _names_format(self, node: fx.Node) -> bool:
+        return self._arguments(node).get("memory_format") not in (None, torch.preserve_format)
+
+    def _sets_layout(self, node: fx.Node, op: OpOverload) -> bool:
+        """Whether the result has its fake value's strides, whichever the operands have."""
+        is_listed = schemas.name_of(op) in self._always_contiguous or torch.Tag.view_copy in op.tags
+        if op.namespace != "aten" or (aliased_arguments(op) and not is_listed):
+            return False
+        if self._names_format(node):
+            return True
+        tensors = tensors_in(self.graph.values.get(node))
+        return all(fakes.is_contiguous(t) and (is_listed or len(_extents(t)) < 2) for t in tensors)
+
+    def _derive(self, node: fx.Node) -> Facts:
+        value, op = self.graph.values.get(node), self._op(node)
+        operands = self.depends_on(node)
+        if not all(map(fakes.is_strided, tensors_in(value))):
+            return self._unknown(node, operands)
+        if not node.op.startswith("call"):
+            return self._named(node, node, True) if self._is_free(node) else self._fixed(node)
+        if is_item(node, self.graph.values) and operands:
+            whole = self._facts[operands[0]]
+            return self._following(node, operands, whole.is_known, whole.is_dense)
+        if op is None:
+            return self._unknown(node, operands)
+        if self._sets_layout(node, op) and node not in self.stale:
+            return self._fixed(node)
+        if not operands or not torch.is_tensor(self.graph.values[operands[0]]):
+            return self._following(node, operands, self._has_plain_operands(node, operands), False)
+        if is_view(op):
+            return self._view(node, op, operands[0])
+        if op._schema.is_mutable and node in self.graph.calls:
+            return self._in_place(node, op, operands)
+        name = schemas.name_of(op)
+        is_ordered = ("_to_copy" if name == "to" else name) in self._ordered_like_operand
+        is_ordered &= not self._names_format(node)
+        if is_ordered and (facts := self._elementwise(node, operands, name == "to")):
+            return facts
+        is_known = self._has_plain_operands(node, operands)
+        is_dense = op.namespace == "aten" and not aliased_arguments(op)
+        facts = self._following(node, operands, is_known, is_dense)
+        if name in self._images and fakes.is_strided(value):
+            pixels = _long(facts.loose.axes[2:])
+            self.neighbours.update((facts.loose.base, *pair) for pair in itertools.pairwise(pixels))
+        return facts
+
+    def _view(self, node: fx.Node, op: OpOverload, operand: fx.Node) -> Facts:
+        value, given = self.graph.values[node], self.graph.values[operand]
+        facts, name = self._facts[operand], schemas.name_of(op)
+        if name == "contiguous":
+            return self._fixed(node)
+        kind = spelling.RESPELLED.get(name, name)
+        if facts.is_fixed or not torch.is_tensor(value):
+            return self._following(node, [operand], facts.is_known, False)
+        if kind == "permute" and node in self.graph.calls:
+            dims = spelling.permutation(name, given.dim(), self._arguments(node))
+            exact, loose = (Layout(b, tuple([axes[d] for d in dims])) for b, axes in facts[3:])
+            return facts._replace(exact=exact, loose=loose)
+        is_reshape = kind == "view" and value.dtype == given.dtype and name != "ravel"
+        keeps_order = is_reshape or name in ("alias", "detach", "expand", "slice", "select")
+        if keeps_order and _extents(value) == _extents(given):
+            return self._like(value, facts)
+        return self._following(node, [operand], facts.is_known, False)
+
+    def _in_place(self, node: fx.Node, op: OpOverload, operands: list[fx.Node]) -> Facts:
+        is_result = self._arguments(node).get("self") is operands[0]
+        is_result &= bool(op._schema.returns) and torch.Tag.inplace_view not in op.tags
+        if is_result and fakes.same_layout(self.graph.values[node], self.graph.values[operands[0]]):
+            return self._facts[operands[0]]
+        return self._unknown(node, operands)
+
+    def _elementwise(self, node: fx.Node, operands: list[fx.Node], may_alias: bool) -> Facts | None:
+        """`None` if no one operand decides the order."""
+        values, value = self.graph.values, self.graph.values[node]
+        lead = next((n for n in operands if len(_extents(values[n])) > 1), None)
+        if lead is None or not fakes.same_shape(values[lead], value):
+            return None
+        facts = self._facts[lead]
+        if fakes.is_expanded(values[lead]) or (may_alias and not facts.is_dense):
+            return None
+        is_right = node not in self.stale and fakes.same_order(value, values[lead])
+        if is_right and facts.is_fixed:
+            return self._fixed(node)
+        facts = facts._replace(is_known=is_right and facts.is_known, is_fixed=False)
+        if facts.is_dense:
+            return facts
+        # Axes without a stride of their own take the order that they have here.
+        loose = Layout(self._names["dense", facts.loose.base], facts.loose.axes)
+        exact = self._unknown(node, operands).exact
+        return facts._replace(is_dense=True, exact=exact, loose=loose)
+
+    def _has_plain_operands(self, node: fx.Node, operands: list[fx.Node]) -> bool:
+        """Of contiguous operands, an op makes a contiguous result if its fake kernel does."""
+        values = self.graph.values
+        tensors = [t for n in (node, *operands) for t in tensors_in(values.get(n))]
+        is_known = all(self._facts[operand].is_known for operand in operands)
+        is_plain = is_known and all(map(fakes.is_contiguous, tensors))
+        return is_plain and not self._may_see_unit_strides(node, operands)
+
+    def _may_see_unit_strides(self, node: fx.Node, operands: list[fx.Node]) -> bool:
+        """A kernel may read channels-last from the strides of unit axes, which are not tracked."""
+        values, op = self.graph.values, self._op(node)
+        if op is None or is_view(op) or torch.Tag.pointwise in op.tags:
+            return False
+        if all(_is_either_format(t) or t.dim() < 3 for t in tensors_in(values.get(node))):
+            return False
+        return any(
+            _is_either_format(tensor) and not self._is_plain_weight(operand)
+            for operand in operands
+            for tensor in tensors_in(values[operand])
+        )
+
+    def _is_plain_weight(self, node: fx.Node) -> bool:
+        is_leaf = not node.op.startswith("call") and self._facts[node].is_fixed
+        return is_leaf and fakes.is_packed(self.graph.values[node])
+
+    def _following(
+        self, node: fx.Node, operands: list[fx.Node], is_known: bool, is_dense: bool
+    ) -> Facts:
+        """For strides that the operands' own decide."""
+        is_known &= node not in self.stale
+        if is_known and all(self._facts[operand].is_fixed for operand in operands):
+            return self._fixed(node)
+        return self._unknown(node, operands)._replace(is_known=is_known, is_dense=is_dense)
+
+    def _unknown(self, node: fx.Node, operands: list[fx.Node]) -> Facts:
+        if not operands or self._may_see_unit_strides(node, operands):
+            return self._named(node, node, False)
+        call, value = self.graph.calls.get(node), self.graph.values.get(node)
+        arguments = call.arguments if call else (node.args, node.kwargs)
+        recipe = (
+            call.op if call else node.target,
+            repr(fx.node.map_arg(arguments, self._outline)),
+            *[str(t.shape) for t in tensors_in(value) if not t.is_nested],
+        )
+        exact = self._named(node, (recipe, *[self._facts[n].exact for n in operands]), False)
+        loose = self._named(node, (recipe, *[self._facts[n].loose for n in operands]), False)
+        return exact._replace(loose=loose.loose)
+
+    def _outline(self, node: fx.Node) -> str:
+        """What, besides its strides, an operand tells a kernel."""
+        value = self.graph.values.get(node)
+        tensors = [t for t in tensors_in(value) if not t.is_nested]
+        return str([(t.shape, t.dtype) for t in tensors] or value)
+
+    def _named(self, node: fx.Node, name: Hashable, is_known: bool) -> Facts:
+        value = self.graph.values.get(node)
+        axes = _spread(value, itertools.count()) if fakes.is_strided(value) else ()
+        layout = Layout(self._names[name], axes)
+        return Facts(is_known, False, False, layout, layout)
+
+    def _fixed(self, node: fx.Node) -> Facts:
+        value = self.graph.values.get(node)
+        if not fakes.is_strided(value):
+            return self._named(node, node, True)._replace(is_fixed=True)
+        order = [axis for axis in fakes.memory_order(value) if not fakes.is_unit(value.shape[axis])]
+        name = str([(value.shape[axis], value.stride(axis)) for axis in order])
+        layout = Layout(self._names[name], _spread(value, map(order.index, sorted(order))))
+        return Facts(True, True, fakes.is_dense(value), layout, layout)
+
+    def _like(self, value: torch.Tensor, facts: Facts) -> Facts:
+        """The same strides, with other unit axes."""
+        exact, loose = (Layout(base, _spread(value, iter(_long(axes)))) for base, axes in facts[3:])
+        return facts._replace(exact=exact, loose=loose)
 
 
-def may_refuse(op: OpOverload) -> bool:
-    """Whether this spelling of a view depends on its operand's strides."""
-    name = schemas.name_of(op)
-    return name not in _ALWAYS_LEGAL_VIEWS and (
-        spelling.plain_name(name) == name or "strided" in name
-    )
+def _long(axes: tuple[int | None, ...]) -> list[int]:
+    return [axis for axis in axes if axis is not None]
 
 
-def need_of_pinned(op: OpOverload, arguments: Mapping[str, Any]) -> Need:
-    if op.namespace != "aten" or schemas.name_of(op) == "sym_stride":
-        return Need.EXACT
-    if op._schema.returns:
-        return Need.SAME_LAYOUT
-    # An assertion or a print.
-    return Need.ANY if arguments.get("stride") is None else Need.EXACT
+def _spread(value: Any, axes: Any) -> tuple[int | None, ...]:
+    return tuple([None if fakes.is_unit(size) else next(axes) for size in value.shape])
 
 
-def can_view(value: torch.Tensor, shape: tuple[Any, ...]) -> bool:
-    if fakes.is_contiguous(value):
-        return True
-    if not all(type(n) is int for n in (*value.shape, *value.stride(), *shape)):
-        return False
-    try:
-        with fakes.for_real():
-            torch.empty_strided(value.shape, value.stride(), device="meta").view(shape)
-    except (RuntimeError, ValueError):
-        return False
-    return True
+def _extents(tensor: torch.Tensor) -> list[str]:
+    """The sizes other than 1, in a form that compares without a guard."""
+    return [str(size) for size in tensor.shape if not fakes.is_unit(size)]
+
+
+def _is_either_format(tensor: torch.Tensor) -> bool:
+    """Whether contiguous and channels-last strides may differ in unit axes alone."""
+    units = [fakes.is_unit(size) for size in tensor.shape] if fakes.is_strided(tensor) else []
+    return len(units) > 2 and (units[1] or all(units[2:]))

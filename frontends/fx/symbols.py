@@ -172,9 +172,9 @@ def _fold(apply: Apply, function: Callable[..., Any], values: list[Any]) -> Any:
 
 
 def is_plain_tensor(value: Any) -> bool:
-    """Subclasses, and sparse, nested or quantized tensors, have rules of their own."""
+    """Subclasses, and sparse, nested, quantized or lazily conjugated tensors, are not values."""
     return (
         type(value) in (FakeTensor, torch.Tensor, torch.nn.Parameter)
         and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized)
+        and not (value.is_nested or value.is_quantized or value.is_conj() or value.is_neg())
     )

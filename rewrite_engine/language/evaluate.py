@@ -81,6 +81,10 @@ class Context:
         while more := [f for f, own in families if f not in names and not names.isdisjoint(own)]:
             names.update(more)
 
+    def roles_of(self, op: Op) -> Description | None:
+        """What the op's arguments mean, whether or not a condition holds it in place."""
+        return next((d for d in self._known(op).descriptions if d.roles), None)
+
     def description(self, term: Term) -> Description | None:
         """The first description that covers all the term's tensors and whose conditions hold."""
         for description in self._known(term.op).descriptions:

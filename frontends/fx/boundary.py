@@ -1,0 +1,26 @@
+"""What a graph's surroundings allow and need."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import fx
+
+
+@dataclass(frozen=True)
+class Boundary:
+    changing: Collection[fx.Node] = ()
+    """Buffers and inputs that the caller updates from the outputs."""
+    updates: Collection[int] = ()
+    """The outputs that it updates them from."""
+    variables: Collection[fx.Node] = ()
+    """Weights that something outside the graph may change, so that they are no constants."""
+    watched: Collection[fx.Node] = ()
+    """Values that must still be computed, and that no rewrite may reach across."""
+    free_inputs: Collection[fx.Node] = ()
+    free_outputs: Collection[int] = ()
+    folds_constants: bool = False
+    """Whether the weights' present contents may be counted on."""
+    exact_strides: bool = False
+    """Whether every output keeps its strides, and not only a contiguous one."""
+    is_guarded: bool = False
+    """Whether the caller sees to it that inputs have the traced strides, and no new unit size."""

@@ -1,0 +1,102 @@
+"""Nodes that rules could rewrite by their types, but whose types do not tell all."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from rewrite_engine.frontends.fx import assumptions, fakes, natures, schemas
+from rewrite_engine.frontends.fx.calls import Annotated, Call, tensors_in
+
+_CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
+_COPIES = ("clone", "contiguous", "to", "_to_copy")
+
+
+def shaped_at_run_time(graph: Annotated) -> set[fx.Node]:
+    """Cuts whose result has another shape than was traced where a size is 1, and all after them.
+
+    Torch traces as if no dynamic size were 1, and then admits such inputs all the same.
+    """
+    found = {
+        node
+        for node, call in graph.calls.items()
+        if any(t._has_symbolic_sizes_strides for t in _operand(call, graph))
+        and assumptions.is_piecewise(*call)
+        and _differs_at_one(node, call, graph)
+    }
+    for node in graph.nodes[:-1] if found else ():
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _operand(call: Call, graph: Annotated) -> list[torch.Tensor]:
+    operand = call.arguments.get("self")
+    return tensors_in(graph.values.get(operand)) if isinstance(operand, fx.Node) else []
+
+
+def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
+    (operand,) = _operand(call, graph)
+    sizes = [size.node for size in operand.shape if isinstance(size, torch.SymInt)]
+    for size in sizes:
+        for symbol in size.expr.free_symbols:
+            # An exported module checks a lower bound only if it is above 2.
+            if size.shape_env.var_to_range[symbol].lower <= 2:
+                try:
+                    traced, real = _shapes_at_one(node, call, graph, symbol)
+                except (RuntimeError, IndexError, TypeError, ValueError):
+                    continue  # The graph cannot run there.
+                if traced != real:
+                    return True
+    return False
+
+
+def _shapes_at_one(node: fx.Node, call: Call, graph: Annotated, symbol: Any) -> tuple[Any, Any]:
+    def number(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        expression = size.node.expr.xreplace({symbol: sympy.S.One})
+        return int(size.node.shape_env.optimization_hint(expression))
+
+    def stand_in(source: fx.Node) -> Any:
+        value = graph.values[source]
+        if not isinstance(value, torch.Tensor):
+            return number(value)
+        return torch.empty([*map(number, value.shape)], dtype=value.dtype, device="meta")
+
+    with fakes.for_real():
+        args, kwargs = fx.node.map_arg(schemas.unbind(*call), stand_in)
+        real = [[*tensor.shape] for tensor in tensors_in(call.op(*args, **kwargs))]
+    return [[*map(number, tensor.shape)] for tensor in tensors_in(graph.values[node])], real
+
+
+def ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
+    """The copies that make a tensor contiguous which was put in channels-last memory.
+
+    A runtime's kernels need the dim orders of their operands to agree.
+    """
+    reordered: set[fx.Node] = set()
+    for node in graph.nodes:
+        if not fakes.is_strided(value := graph.values.get(node)) or value.dim() < 4:
+            continue
+        call, is_after = graph.calls.get(node), not reordered.isdisjoint(node.all_input_nodes)
+        names_format = call is not None and call.arguments.get("memory_format") is not None
+        if is_after or names_format or not node.op.startswith("call"):
+            if fakes.memory_order(value) in _CHANNELS_LAST:
+                reordered.add(node)
+            elif is_after and call and schemas.name_of(call.op) in _COPIES:
+                yield node
+
+
+def snapshots(graph: Annotated) -> Iterator[fx.Node]:
+    """Clones of inputs and buffers, which autograd may keep while the caller writes those."""
+    for node, call in graph.calls.items():
+        if call.op is torch.ops.aten.clone.default and call.arguments["memory_format"] is None:
+            source = call.arguments["self"]
+            while (inner := graph.calls.get(source)) and natures.is_view(inner.op):
+                source = next(iter(inner.arguments.values()))
+            is_weight = isinstance(graph.stored.get(source), torch.nn.Parameter)
+            if isinstance(source, fx.Node) and not source.op.startswith("call") and not is_weight:
+                yield node

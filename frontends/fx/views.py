@@ -1,0 +1,53 @@
+"""Whether a `view` in the new graph is legal wherever the old graph was."""
+
+import functools
+import itertools
+import operator
+
+from torch import fx
+
+from rewrite_engine.frontends.fx import fakes
+from rewrite_engine.frontends.fx.natures import may_refuse
+from rewrite_engine.frontends.fx.strides import Joint, Strides
+from rewrite_engine.frontends.fx.symbols import Symbols
+from rewrite_engine.sizes import Shape
+
+
+def merged_axes(before: Shape, after: Shape) -> list[tuple[int, int]]:
+    """The neighbouring axes that a view joins. Where there are none, any strides will do."""
+    if 0 in before:
+        return []
+    long = [axis for axis, size in enumerate(before) if size != 1]
+    ends, kept = (list(itertools.accumulate(shape, operator.mul)) for shape in (before, after))
+    return [(outer, inner) for outer, inner in itertools.pairwise(long) if ends[outer] not in kept]
+
+
+class Views:
+    def __init__(self, old: Strides, new: Strides, symbols: Symbols) -> None:
+        self.old, self.new, self.symbols = old, new, symbols
+
+    def is_legal(self, operand: fx.Node, shape: Shape) -> bool:
+        value = self.new.graph.values[operand]
+        if not merged_axes(self.symbols.type(value).shape, shape):
+            return True
+        if not fakes.can_view(value, shape):
+            return False
+        needed = self._joints(self.new, operand, shape) - self.new.neighbours
+        return self.new[operand].is_fixed or needed <= self._granted
+
+    @functools.cached_property
+    def _granted(self) -> set[Joint]:
+        """What the old graph's own views ask of the strides, and so any input that it takes has."""
+        graph, found = self.old.graph, set()
+        for node, call in graph.calls.items():
+            if may_refuse(call.op) and (type := self.symbols.type(graph.values[node])).dtype:
+                # A view of a view is a view of what that one reads.
+                while node in graph.calls and may_refuse(graph.calls[node].op):
+                    node = graph.calls[node].arguments["self"]
+                    found |= self._joints(self.old, node, type.shape)
+        return found
+
+    def _joints(self, strides: Strides, node: fx.Node, shape: Shape) -> set[Joint]:
+        base, axes = strides[node].loose
+        own = self.symbols.type(strides.graph.values[node]).shape
+        return {(base, axes[outer], axes[inner]) for outer, inner in merged_axes(own, shape)}
