@@ -6,14 +6,24 @@ import random
 import re
 
 import pytest
-from fuzzing import recipes, routes
+from fuzzing import hazards, recipes, routes
 from fuzzing.cases import Untraceable, cases, new_case, try_case
 from fuzzing.generator import Generator
 from fuzzing.programs import Step
 from hypothesis import HealthCheck, given, reject, seed, settings
 
 from rewrite_engine import RewriteError, api
-from rewrite_engine.frontends.fx import effects, folding, modules, outputs, spelling
+from rewrite_engine.frontends.fx import (
+    folding,
+    gradients,
+    modules,
+    natures,
+    objections,
+    outputs,
+    spelling,
+    views,
+)
+from rewrite_engine.frontends.fx.builder import Builder
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
@@ -90,13 +100,19 @@ def test_a_wrong_rule_or_description_is_caught(text, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "wrong", "recipe", "complaint"),
     [
-        (outputs, "_is_foreign", lambda *_: False, recipes.copies, "shares memory"),
-        (outputs, "_with_strides", lambda _, new, *rest: new, recipes.copies, "contiguous"),
-        (effects, "written_by", lambda *_: [], recipes.write, "differ|changed"),
-        (modules, "private_copies", lambda *_: {}, recipes.write, "caller's model changed"),
+        (outputs._Outputs, "_needs_own_memory", lambda *_: False, recipes.copies, "shares memory"),
+        (outputs._Outputs, "_with_strides", lambda *all: all[-1], recipes.copies, "contiguous"),
+        (outputs._Outputs, "_shared_slots", lambda _: {}, recipes.regroup, "no longer a view"),
+        (views.Views, "is_legal", lambda *_: True, hazards.misjudged, "view"),
+        (Builder, "object", lambda *_: None, hazards.oddities, "values differ"),
+        (objections, "check_aliased_inputs", lambda _: None, hazards.snapshot, "values differ"),
+        (gradients, "is_saved", lambda *_: False, hazards.oddities, "modified by an inplace"),
+        (folding, "_split_in_training", lambda *_: set(), recipes.arithmetic, "values differ"),
+        (natures, "written_by", lambda *_: [], hazards.write, "differ|changed"),
+        (modules, "private_copies", lambda *_: {}, hazards.write, "caller's model changed"),
         (folding, "_stored_form", lambda t: t.flip(-1), recipes.arithmetic, "values differ"),
     ],
-    ids=["aliasing", "strides", "mutation", "buffers", "folding"],
+    ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
 def test_a_fault_in_the_frontend_is_caught(owner, name, wrong, recipe, complaint, monkeypatch):
     monkeypatch.setattr(owner, name, wrong)

@@ -3,11 +3,12 @@
 import functools
 from dataclasses import dataclass
 
+import torch
 from hypothesis import strategies as st
 
 from fuzzing import checks, routes
-from fuzzing.generator import Generator
-from fuzzing.programs import DYNAMIC, Program
+from fuzzing.generator import Generator, has_effect
+from fuzzing.programs import DYNAMIC, ROUNDED, Program, Step
 from fuzzing.recipes import RECIPES
 from rewrite_engine import Limits, ModelError, optimize
 
@@ -58,8 +59,36 @@ def _integers(count):
     return st.integers(0, count - 1)
 
 
+def _try_compiled(case):
+    """Against the same tracing with nothing rewritten, forward and backward."""
+    program, options = case.program, {name: case.options[name] for name in ("rules", "limits")}
+    closeness = [program.closeness[output.index] for output in program.outputs]
+
+    def runs(**how):
+        torch.compiler.reset()
+        module = routes.compiled(program, case.is_dynamic).model
+        call = torch.compile(module, dynamic=case.is_dynamic, **how)
+        sizes = (DYNAMIC, DYNAMIC + 4) if case.is_dynamic else (DYNAMIC,)
+        found = [checks.Run(call, program.inputs(size)) for size in sizes]
+        return found, checks.trained(call, program.inputs())[0] if program.trains else []
+
+    try:
+        expected, old_gradients = runs(backend="aot_eager")
+    except Exception as error:
+        raise Untraceable from error
+    found, new_gradients = runs(backend="rewrite_engine", options=options)
+    for new, old in zip(found, expected, strict=True):
+        checks.assert_same_run(new, old, closeness)
+    for new, old in zip(new_gradients, old_gradients, strict=True):
+        if old.isfinite().all() and old.dtype != torch.float16:
+            checks.assert_same_value(new, old, ROUNDED)
+
+
 def try_case(case):
-    """Raises if the optimizer is at fault. Returns whether it changed the graph."""
+    """Raises if the optimizer is at fault."""
+    if case.route == "compiled":
+        _try_compiled(case)
+        return
     try:
         model, examples = getattr(routes, case.route)(case.program, case.is_dynamic)
         original = checks.runnable(model)
@@ -75,13 +104,16 @@ def try_case(case):
     report = result.report
     assert report.after.cost <= report.before.cost * (1 + 1e-9), "the cost rose"
     _compare(case, model, original, result, before)
+    if case.program.trains and case.route not in ("traced", "edge"):
+        _compare_training(case)
+    if case.route in ("nested", "core") and not result.input_orders and not result.output_orders:
+        _compare_unflattened(case, model, result.model)
     if examples is None:
         checks.assert_true_metadata(result.model)
     is_changed = result._outcome.rewritten.is_changed
     is_freed = result.input_orders or result.output_orders
     if case.repeats and is_changed and not is_freed:
         _check_second_run(case, result, examples)
-    return is_changed
 
 
 def _compare(case, model, original, result, before):
@@ -89,52 +121,114 @@ def _compare(case, model, original, result, before):
     closeness = [program.closeness[output.index] for output in program.outputs]
     optimized = checks.runnable(result.model)
     loaded = _reloaded(model, result.model) if case.saves else None
-    is_contiguous = None
-    for inputs in _input_sets(case, model):
+    is_freed, traced = result.input_orders or result.output_orders, None
+    for inputs in _input_sets(case, model, is_freed):
         try:
             found = _run_reordered(optimized, inputs, result)
         except Exception as error:
             found = error
-        assert before is None or checks.snapshot(model) == before, "the caller's model changed"
+        assert traced or checks.snapshot(model) == before, "the caller's model changed"
         try:
             expected = checks.Run(original, inputs)
         except Exception as error:
-            if before is None:
+            if not traced:
+                raise Untraceable from error
+            if _has_state(program):
                 return
-            raise Untraceable from error
+            continue
         if isinstance(found, Exception):
-            if before is None and "was optimized for" in str(found):
+            if traced and "was optimized for" in str(found):
                 return
             raise found
-        if result.input_orders or result.output_orders:
+        if is_freed:
             for new, old, how in zip(found.outputs, expected.outputs, closeness, strict=True):
                 checks.assert_same_value(new, old, how)
         else:
-            # On other inputs than the example, an output may be contiguous by chance.
-            is_contiguous = is_contiguous or [y.is_contiguous() for y in expected.outputs]
-            checks.assert_same_run(found, expected, closeness, is_contiguous)
-        if loaded is not None and before is not None:
+            checks.assert_same_run(found, expected, closeness, traced)
+        if loaded is not None and not traced:
             again = _run_reordered(loaded, inputs, result)
             for new, old, how in zip(again.outputs, expected.outputs, closeness, strict=True):
                 checks.assert_same_value(new, old, how)
-        before = None
+        traced = traced or expected
 
 
-def _input_sets(case, model):
-    """The example; then other sizes and other strides, where the model is made for those."""
+def _has_state(program):
+    """Whether a call that fails halfway may leave a weight half updated."""
+    writes = any(isinstance(v, Step) and has_effect(v) for v in program.values.values())
+    return writes and program.leaves("parameter", "buffer")
+
+
+def _input_sets(case, model, is_freed):
+    """The example; then other strides, shared memory and sizes, where the model takes them."""
     program = case.program
     yield program.inputs()
-    # Which element gets which random draw depends on strides.
-    if case.route == "python" and "rand_like" not in repr(program):
-        flipped = [x.permute(*range(x.dim())[::-1]) if x.dim() else x for x in program.inputs()]
-        yield [x.contiguous().permute(*range(x.dim())[::-1]) if x.dim() else x for x in flipped]
-    for size in (DYNAMIC + 4, 2) if case.is_dynamic else ():
+    # A traced function lays its arguments out itself, and a runtime takes one layout alone.
+    if not is_freed and case.route not in ("traced", "edge"):
+        for restrided in RESTRIDED:
+            yield [restrided(x) if x.dim() and x.numel() else x for x in program.inputs()]
+        alike = {}
+        shared = [alike.setdefault((x.shape, x.dtype), x) for x in program.inputs()]
+        if len(alike) < len(shared) and not program.has(*_READS_INDICES):
+            yield shared
+    for size in (DYNAMIC + 4, 2, 1) if case.is_dynamic else ():
         inputs = program.inputs(size)
         if case.route == "made":
             known = [n.meta["val"] for n in model.graph.find_nodes(op="placeholder")]
-            if not checks.shape_env(model).evaluate_guards_for_args(known, inputs):
+            if size == 1 or not checks.shape_env(model).evaluate_guards_for_args(known, inputs):
                 continue
         yield inputs
+
+
+def _in_order(x, order):
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype).copy_(x)
+
+
+RESTRIDED = [
+    lambda x: _in_order(x, [*range(x.dim())][::-1]),
+    lambda x: _in_order(x, [0, *range(2, x.dim()), 1][: x.dim()]),
+    lambda x: x.contiguous(),
+    lambda x: torch.stack([x, x], -1)[..., 1],
+    lambda x: x[:1].expand(x.shape),
+]
+_READS_INDICES = ("index_select", "index_fill", "index_add", "index_copy", "gather", "scatter")
+_READS_INDICES += ("scatter_add", "scatter_reduce")
+
+
+def _compare_training(case):
+    """On models of their own, since a step changes the weights."""
+    program, route = case.program, getattr(routes, case.route)
+    try:
+        expected = checks.trained(checks.runnable(route(program, False).model), program.inputs())
+    except Exception:
+        return
+    model, examples = route(program, False)
+    # A folded batch norm is other parameters, and is meant for inference.
+    rules = [name for name in case.options["rules"] if name != "fusion"]
+    result = optimize(model, examples, rules=rules, fold_constants=case.options["fold_constants"])
+    found = checks.trained(checks.runnable(result.model), program.inputs())
+    is_smooth = all(y.isfinite().all() and y.dtype != torch.float16 for y in expected[0])
+    for new, old in zip(found[0], expected[0], strict=True) if is_smooth else ():
+        checks.assert_same_value(new, old, ROUNDED)
+    is_linear = all(v.op in _LINEAR for v in program.values.values() if isinstance(v, Step))
+    for new, old in zip(found[1], expected[1], strict=True) if is_smooth and is_linear else ():
+        checks.assert_same_value(new, old, ROUNDED)
+
+
+_LINEAR = {"permute", "transpose", "t", "movedim", "swapaxes", "view", "reshape", "contiguous"}
+_LINEAR |= {"clone", "add", "sub", "mul", "neg", "cat", "mm", "matmul", "linear", "sum", "mean"}
+"""After a step, other ops might magnify the rounding in the weights."""
+
+
+def _compare_unflattened(case, model, optimized):
+    program = case.program
+    try:
+        expected = checks.Run(torch.export.unflatten(model), program.inputs())
+    except Exception:
+        return
+    found = checks.Run(torch.export.unflatten(optimized), program.inputs())
+    for new, old, output in zip(found.outputs, expected.outputs, program.outputs, strict=True):
+        if not _has_state(program):
+            checks.assert_same_value(new, old, program.closeness[output.index])
 
 
 def _run_reordered(call, inputs, result):

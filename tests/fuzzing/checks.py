@@ -88,13 +88,22 @@ def _overlaps(tensor):
     return tensor.numel() and any(size > 1 and not stride for size, stride in steps)
 
 
+def copies(inputs):
+    """With the same strides, and sharing memory as they do."""
+    storages = {x.untyped_storage()._cdata: x.untyped_storage().clone() for x in inputs}
+    return [
+        torch.empty(0, dtype=x.dtype).set_(
+            storages[x.untyped_storage()._cdata], x.storage_offset(), x.shape, x.stride()
+        )
+        for x in inputs
+    ]
+
+
 class Run:
     """One call of a model on its own copy of the inputs."""
 
     def __init__(self, call, inputs):
-        self.inputs = [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x) for x in inputs
-        ]
+        self.inputs = copies(inputs)
         torch.default_generator.manual_seed(0)
         captures = [(tensor, tensor.clone()) for tensor in getattr(call, "captures", ())]
         with torch.no_grad():
@@ -111,19 +120,39 @@ class Run:
         self.shared = _shared(self.outputs, others)
 
 
-def assert_same_run(found, expected, closeness, were_contiguous=None):
+def assert_same_run(found, expected, closeness, traced=None):
+    """`traced` is the original's run on its example: others may give views by chance."""
+    traced = traced or expected
     assert found.structure == expected.structure, "the outputs' structure differs"
     for slot, (new, old) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
         assert_same_value(new, old, closeness[slot])
-        is_due = old.is_contiguous() and (were_contiguous is None or were_contiguous[slot])
+        is_due = old.is_contiguous() and traced.outputs[slot].is_contiguous()
         assert new.is_contiguous() or not is_due, "an output is no longer contiguous"
         assert _overlaps(old) or not _overlaps(new), "an output now overlaps itself"
     assert found.shared <= expected.shared, "an output shares memory that it did not"
+    assert expected.shared & traced.shared <= found.shared, "an output is no longer a view"
     for new, old in zip(found.inputs, expected.inputs, strict=True):
         assert_same_value(new, old, EXACT)
     for name in found.weights.keys() & expected.weights.keys():
         assert_same_value(found.weights[name], expected.weights[name], EXACT)
     assert found.next_draw == expected.next_draw, "the random state differs"
+
+
+def trained(call, inputs):
+    """The inputs' gradients, with the outputs written first; and the outputs after a step."""
+    leaves = [x.requires_grad_(x.is_floating_point()) for x in copies(inputs)]
+    torch.default_generator.manual_seed(0)
+    outputs = [y for y in pytree.tree_leaves(call(*[x.clone() for x in leaves])) if y.requires_grad]
+    for y in outputs:
+        y.mul_(1)
+    loss = sum((y * torch.linspace(-1, 1, y.numel()).view(y.shape)).sum() for y in outputs)
+    loss.backward()
+    with torch.no_grad():
+        for parameter in call.parameters():
+            if parameter.grad is not None:
+                parameter -= 0.05 * parameter.grad.nan_to_num(0, 0, 0).clamp(-1, 1)
+    gradients = [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+    return gradients, Run(call, inputs).outputs
 
 
 def assert_true_metadata(model):

@@ -1,11 +1,13 @@
 """Growing a random program. Each step runs as it is added, so only valid ones stay."""
 
 import contextlib
+import dataclasses
 import math
 from dataclasses import dataclass
 
 import torch
 
+from fuzzing import hazards  # noqa: F401 (adds its recipes)
 from fuzzing.programs import (
     DYNAMIC,
     EXACT,
@@ -86,8 +88,9 @@ class Generator:
         self.data[index] = data
         if not isinstance(data, torch.Tensor):
             return Ref(index)
-        self.pool.append(Tensor(index, tuple(data.shape), data.dtype))
-        return self.pool[-1]
+        tensor = Tensor(index, tuple(data.shape), data.dtype)
+        self.pool += [tensor] * (not data.is_complex())
+        return tensor
 
     def leaf(self, shape, dtype, kind=None, bounds=(-2, 2)):
         kind = kind or self.pick(["parameter", "input", "buffer"])
@@ -151,6 +154,8 @@ class Generator:
             raise Invalid
         closeness = max(given, closeness)
         whole = self._add(Step(op, overload, args, kwargs), result, closeness)
+        if result is None:
+            return None
         if not parts:
             raise Invalid
         if parts[0] is not result:
@@ -183,16 +188,16 @@ class Generator:
                 self.grow()
         others = [self.pick(self.pool) for _ in range(self.pick([0, 0, 0, 1, 1, 2]))]
         self.program.outputs = [self.last, *others]
-        return without_dead_code(self.program)
+        return dataclasses.replace(without_dead_code(self.program), trains=self.one_in(4))
 
 
 def _is_tame(value, is_rounded):
     """Rounded values stay small and wide, so that one tolerance tells rounding from a fault."""
     if not isinstance(value, torch.Tensor):
         return value is None
-    if value.numel() > _LARGEST or value.dim() > 6 or value.is_complex():
+    if value.numel() > _LARGEST or value.dim() > 6:
         return False
-    if not is_rounded or not value.numel():
+    if not is_rounded or not value.numel() or value.is_complex():
         return True
     is_narrow = value.dtype in (torch.float16, torch.bfloat16)
     return not is_narrow and bool(value.double().nan_to_num(0, 0, 0).abs().max() < 200)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.ao.quantization.fx._decomposed  # Registers the quantise ops.
 from torch import fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 DYNAMIC = 7
 """An extent that is a multiple of this one follows the program's symbolic size."""
@@ -23,6 +24,17 @@ def running_sum(x: torch.Tensor) -> torch.Tensor:
 
 
 running_sum.register_fake(lambda x: x.new_empty(x.shape))
+
+
+@torch.library.custom_op("fuzzing::halve_", mutates_args=["x"])
+def _halve(x: torch.Tensor) -> None:
+    x.div_(2)
+
+
+def halve_quietly(x):
+    """Python's spelling of `halve_`, whose write does not show on fake tensors."""
+    if not isinstance(x, FakeTensor):
+        x.div_(2)
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,7 @@ class Program:
     values: dict[int, Leaf | Step]
     outputs: list[Ref]
     closeness: dict[int, int]
+    trains: bool = False
 
     def __repr__(self):
         lines = []
@@ -97,7 +110,7 @@ class Program:
                 keywords = [f"{key}={item!r}" for key, item in value.kwargs.items()]
                 value = f"{value.op}({', '.join([*map(repr, value.args), *keywords])})"
             lines.append(f"v{index} = {value}")
-        return "\n".join([*lines, f"return {self.outputs}"])
+        return "\n".join([*lines, f"return {self.outputs}", *["with gradients"] * self.trains])
 
     def leaves(self, *kinds):
         values = self.values.items()
@@ -105,6 +118,9 @@ class Program:
 
     def inputs(self, size=DYNAMIC):
         return tuple(leaf.tensor(index, size) for index, leaf in self.leaves("input").items())
+
+    def has(self, *ops):
+        return any(isinstance(step, Step) and step.op in ops for step in self.values.values())
 
     def graph_module(self, as_python=False, is_dynamic=False):
         """With ATen's overloads, or with the methods and functions that `symbolic_trace` sees."""
@@ -127,7 +143,8 @@ class Program:
                 nodes[index] = graph.create_node(*_target(value, as_python), args, kwargs)
             elif value.kind != "input":
                 if value.kind == "parameter":
-                    root.register_parameter(f"v{index}", nn.Parameter(value.tensor(index), False))
+                    trains = self.trains and value.dtype.is_floating_point
+                    root.register_parameter(f"v{index}", nn.Parameter(value.tensor(index), trains))
                 else:
                     root.register_buffer(f"v{index}", value.tensor(index))
                 nodes[index] = graph.get_attr(f"v{index}")
@@ -138,6 +155,8 @@ class Program:
 def _target(step, as_python):
     if step.op == "getitem":
         return "call_function", operator.getitem
+    if as_python and step.op == "fuzzing::halve_":
+        return "call_function", halve_quietly
     if as_python:
         is_method = callable(getattr(torch.Tensor, step.op, None)) and step.op not in _NO_METHODS
         if is_method and isinstance(step.args[0], Ref):

@@ -390,36 +390,3 @@ def fusible(g, x):
         cubic = call("add", x, call("mul", call("pow", x, 3.0), 0.044715))
         curve = call("tanh", call("mul", cubic, math.sqrt(2 / math.pi)))
     return call("mul", call("mul", x, 0.5), call("add", curve, 1.0))
-
-
-@recipe(4)
-def write(g, x):
-    target = g.pick([x, x, g.pick(g.pool)])
-    if target.rank and g.one_in(3):
-        target = g.call("select", target, g.axis(target), 0)
-    # Index tensors must stay in range, and a write to overlapping memory has no one meaning.
-    is_whole = 0 not in g.data[target.index].stride()
-    g.pick([x] * (is_whole and target.dtype.is_floating_point))
-    op = g.pick(["relu_", "add_", "mul_", "add_", "copy_"])
-    args = [] if op == "relu_" else [g.leaf(target.shape[g.below(2) :], target.dtype)]
-    written = g.call(op, target, *args, **exact)
-    return g.pick([written, x])
-
-
-@recipe(3)
-def opaque(g, x):
-    way = g.pick(["custom", "random", "as_strided", "bits", "check", "diagonal", "unfold"])
-    if way == "custom":
-        return g.call("fuzzing::running_sum", x, **exact)
-    if way == "random":
-        draws = [g.call("rand_like", x, **exact) for _ in range(2)]
-        return g.call("add", x, g.call("sub", *draws, **exact), **exact)
-    if way == "as_strided":
-        g.pick([x] * (math.prod(x.shape) >= 4 and g.data[x.index].is_contiguous()))
-        return g.call("as_strided", x, [2, 2], [1, 2])
-    if way == "bits":
-        return g.call("view", x, g.pick([torch.int32, torch.int16]), is_smooth=False)
-    if way == "check":
-        g.call("_assert_tensor_metadata", x, dtype=x.dtype)
-        return x
-    return g.call(way, x, *([0, 0, -1] if way == "diagonal" else [g.axis(x), 2, 2]))

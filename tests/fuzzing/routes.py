@@ -7,6 +7,7 @@ from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.passes.split_module import split_module
 
 from fuzzing.programs import DYNAMIC
 from rewrite_engine import trace
@@ -31,8 +32,18 @@ class Plain(nn.Module):
 
 def by_hand(program, is_dynamic):
     """ATen ops with their `meta["val"]`, which is had from a real run since that is quickest."""
-    module, mode = program.graph_module(), FakeTensorMode()
-    inputs, values, storages = iter(program.inputs()), {}, {}
+    return Model(with_values(program.graph_module(), _examples(program)))
+
+
+def _examples(program):
+    return tuple(
+        x.requires_grad_(program.trains and x.is_floating_point()) for x in program.inputs()
+    )
+
+
+@torch.no_grad()
+def with_values(module, inputs):
+    mode, inputs, values, storages = FakeTensorMode(), iter(inputs), {}, {}
 
     def fake(value):
         if isinstance(value, list | tuple):
@@ -43,7 +54,8 @@ def by_hand(program, is_dynamic):
         storage = storages.setdefault(real._cdata, torch.UntypedStorage(real.size(), device="meta"))
         place = value.storage_offset(), value.shape, value.stride()
         meta = torch.empty(0, dtype=value.dtype, device="meta").set_(storage, *place)
-        return FakeTensor(mode, meta, value.device)
+        torch._C._set_conj(meta, value.is_conj())
+        return FakeTensor(mode, meta, value.device).requires_grad_(value.requires_grad)
 
     for node in list(module.graph.nodes)[:-1]:
         if node.op == "call_function":
@@ -54,17 +66,19 @@ def by_hand(program, is_dynamic):
         else:
             values[node] = next(inputs)
         node.meta["val"] = fake(values[node])
-    return Model(module)
+    return module
 
 
 def python(program, is_dynamic):
-    return Model(program.graph_module(as_python=True, is_dynamic=is_dynamic), program.inputs())
+    return Model(program.graph_module(as_python=True, is_dynamic=is_dynamic), _examples(program))
 
 
 def made(program, is_dynamic):
     module = program.graph_module(is_dynamic=is_dynamic)
     mode = "symbolic" if is_dynamic else "fake"
-    return Model(make_fx(module, tracing_mode=mode, _allow_non_fake_inputs=True)(*program.inputs()))
+    return Model(
+        make_fx(module, tracing_mode=mode, _allow_non_fake_inputs=True)(*_examples(program))
+    )
 
 
 def traced(program, is_dynamic):
@@ -72,11 +86,23 @@ def traced(program, is_dynamic):
 
 
 def module(program, is_dynamic):
-    return Model(Plain(program.graph_module()), program.inputs())
+    return Model(Plain(program.graph_module()), _examples(program))
+
+
+def compiled(program, is_dynamic):
+    return Model(Plain(program.graph_module(is_dynamic=is_dynamic)))
+
+
+def nested(program, is_dynamic):
+    """Exported and decomposed, with every three steps in a module of their own."""
+    root = program.graph_module()
+    part = {node: index // 3 for index, node in enumerate(root.graph.nodes)}
+    parts = split_module(root, root, part.__getitem__, keep_original_order=True)
+    return Model(torch.export.export(Plain(parts), _examples(program)).run_decompositions())
 
 
 def exported(program, is_dynamic):
-    inputs = program.inputs()
+    inputs = _examples(program)
     shapes = [
         {axis: Dim.AUTO for axis, n in enumerate(x.shape) if n and not n % DYNAMIC} for x in inputs
     ]
@@ -100,6 +126,6 @@ def edge(program, is_dynamic):
     return Model(manager.exported_program())
 
 
-SHARES = {by_hand: 1400, python: 20, made: 40, traced: 15, exported: 10, module: 5, unlifted: 5}
-SHARES |= {core: 3, edge: 2}
-DYNAMIC_ROUTES = {python, made, exported, unlifted, core, edge}
+SHARES = {by_hand: 1200, python: 80, made: 120, traced: 15, exported: 20, module: 5, unlifted: 5}
+SHARES |= {core: 8, nested: 4, edge: 4, compiled: 8}
+DYNAMIC_ROUTES = {python, made, exported, unlifted, core, edge, compiled}
