@@ -108,7 +108,7 @@ def test_numbers_and_shapes_are_taken_from_the_conditions(written):
 
 
 def test_both_directions_of_a_two_way_rule(written):
-    text = "rule r: exp(add(x, y)) <=> mul(exp(x), exp(y))  if is_float(x) and dtype(x) == dtype(y)"
+    text = "rule r: add(x, neg(y)) <=> sub(x, y)  if is_float(x) and dtype(x) == dtype(y)"
     verdict = check(written(text), instances=10).verdicts["r"]
     assert verdict.status == "passed"
     assert verdict.instances == 20

@@ -5,15 +5,16 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
-from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rewrite_engine.dialect import IllTyped
-from rewrite_engine.frontends.check import running
+from rewrite_engine.frontends.check import extremes, running
+from rewrite_engine.frontends.check.extremes import KINDS, ORDINARY, Kind, Trial
+from rewrite_engine.frontends.check.judging import Problem, Sides
 from rewrite_engine.frontends.check.search import Instance, Search
 from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.fx.dialect import TorchDialect, target_of
@@ -28,11 +29,23 @@ _CALLS_PER_INSTANCE = 60
 _CALLS_FOR_A_FIRST = 1000
 """Times the square of the number of ops in the pattern."""
 _CALLS_TO_SHRINK = 1500
+_THOROUGH_INSTANCES = 5
+"""So many of each form meet every kind of value."""
+_ROUNDS_IN_HALF = 4
+"""Few instances have a float16, and that is where a step overflows first."""
+_KINDS_PER_INSTANCE = 2
+_AS_GENERATED = Trial(ORDINARY, {})
 
 
-class _Counterexample(NamedTuple):
+@dataclass(frozen=True, order=True)
+class _Counterexample:
+    """The least is the easiest to follow."""
+
+    subtlety: int
     size: int
     text: str
+    kinds: Sequence[Kind] = field(compare=False)
+    """What an instance must be tried on, beside its own values, to show the same fault."""
 
 
 @dataclass
@@ -40,6 +53,7 @@ class _Form:
     """One query of a rule, and how many of its instances have passed."""
 
     search: Search
+    random: Random
     passed: int = 0
 
 
@@ -56,6 +70,8 @@ def _quietly(work: Callable[[], Verdict]) -> Verdict:
         stack.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
         stack.enter_context(fakes.for_real())
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng([]))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -79,13 +95,14 @@ class RuleChecker:
         context = Context(self.rules, self.dialect)
         random = Random(f"{self.seed} {rules[0].name} {only}")
         queries = [query for rule in rules for query in compile_rule(rule)]
-        forms = [_Form(Search(query, context, random, only)) for query in queries]
+        contents = Random(f"{self.seed} contents")
+        forms = [_Form(Search(query, context, random, only), contents) for query in queries]
         possible = [form for form in forms if form.search.is_possible]
         while active := [form for form in possible if self._wants_more(form, possible)]:
             form = min(active, key=lambda form: form.search.calls)
-            if found := self._try(form, is_small=False):
-                text = self._shrunk(form, found).text
-                return Verdict("unsound", sum(form.passed for form in forms), text)
+            if found := self._try(form):
+                passed = sum(form.passed for form in forms)
+                return Verdict("unsound", passed, self._shrunk(form, found).text)
         passed = sum(form.passed for form in forms)
         missed = [form.search for form in forms if not form.passed]
         if not passed:
@@ -103,17 +120,25 @@ class RuleChecker:
         share = self.instances / sum(bool(form.passed) for form in forms)
         return form.passed < share and search.calls < search.calls_to_first + allowance
 
-    def _try(self, form: _Form, is_small: bool) -> _Counterexample | None:
-        instance = form.search.attempt(is_small)
+    def _try(self, form: _Form, best: _Counterexample | None = None) -> _Counterexample | None:
+        """One more instance; a small one, if there is a counterexample to improve on."""
+        instance = form.search.attempt(is_small=best is not None)
         if instance is None:
             return None
         query = form.search.query
         if instance.fault:
-            return self._counterexample(query, instance, (), f"the rule fails: {instance.fault}")
+            return self._counterexample(
+                query, instance, (), Problem(f"the rule fails: {instance.fault}")
+            )
         roots = [instance.values[name] for name in query.roots]
         for answer in instance.answers:
-            if problem := _disagreement(roots, answer, instance):
+            sides = Sides(roots, answer, instance.resolve, form.random)
+            if problem := sides.as_generated():
                 return self._counterexample(query, instance, answer, problem)
+            kinds = best.kinds if best else _kinds_for(form, instance)
+            for trial in extremes.trials(kinds, sides.leaves, form.random):
+                if problem := sides.on(trial):
+                    return self._counterexample(query, instance, answer, problem, trial)
         # Two sides that are empty, or NaN throughout, agree whatever the rule says.
         left = running.tensors_in(tuple([root.data for root in roots]))
         form.passed += not all(tensor.isnan().all() for tensor in left)
@@ -122,11 +147,16 @@ class RuleChecker:
     def _shrunk(self, form: _Form, found: _Counterexample) -> _Counterexample:
         limit = form.search.calls + _CALLS_TO_SHRINK
         while form.search.calls < limit:
-            found = min(found, self._try(form, is_small=True) or found)
+            found = min(found, self._try(form, found) or found)
         return found
 
     def _counterexample(
-        self, query: Query, instance: Instance, answer: Sequence[Value], problem: str
+        self,
+        query: Query,
+        instance: Instance,
+        answer: Sequence[Value],
+        problem: Problem,
+        trial: Trial = _AS_GENERATED,
     ) -> _Counterexample | None:
         if not all(map(self._is_well_formed, instance.terms.values())):
             return None
@@ -143,10 +173,18 @@ class RuleChecker:
         lines = [f"left:  {', '.join(map(printer.show, roots))}"]
         lines += [f"given: {printer.show(t)}" for t in terms if t not in inner and t not in roots]
         lines += [f"right: {', '.join(map(printer.show, answer))}"] * bool(answer)
-        lines = [repr(query.rule), *lines, *(f"with   {line}" for line in printer.inputs())]
+        lines = [
+            repr(query.rule),
+            *lines,
+            *(f"with   {line}" for line in printer.inputs(trial.inputs)),
+        ]
         size = sum(value.type.nbytes // max(value.dtype.itemsize, 1) or 64 for value in inner)
-        text = "\n".join([*lines, problem])
-        return _Counterexample(size * 20 + len(text), text)
+        where = [f"on {trial.kind.name}"] * (trial.kind is not ORDINARY)
+        if problem.gradient_of is not None:
+            where.append(f"in the gradient of {printer.show(problem.gradient_of)}")
+        text = "\n".join([*lines, ", ".join([*where, problem.text])])
+        kinds = [trial.kind] * bool(where)
+        return _Counterexample(len(where), size * 20 + len(text), text, kinds)
 
     def _is_well_formed(self, term: running.Computed) -> bool:
         """Some kernels run on arguments that no traced graph could hold."""
@@ -160,25 +198,10 @@ class RuleChecker:
             return False
 
 
-def _disagreement(
-    roots: Sequence[running.Computed], answer: Sequence[Value], instance: Instance
-) -> str | None:
-    resolve = instance.resolve
-    try:
-        right = [running.run(value, resolve) for value in answer]
-    except IllTyped as error:
-        return f"on the right, {error}"
-    values = [part for value in (*roots, *answer) for part in running.parts(value, resolve)]
-    problem = _difference([root.data for root in roots], right, running.tolerance(values))
-    if problem:
-        # An ill-conditioned instance magnifies rounding past any tolerance.
-        with contextlib.suppress(IllTyped):
-            wide = [[running.run_wide(v, resolve) for v in side] for side in (roots, answer)]
-            if not _difference(wide[0], wide[1], running.tolerance([])):
-                return None
-    return problem
-
-
-def _difference(left: Sequence[Any], right: Sequence[Any], tolerance: float) -> str | None:
-    pairs = zip(running.tensors_in(tuple(left)), running.tensors_in(tuple(right)), strict=True)
-    return next(filter(None, (running.difference(a, b, tolerance) for a, b in pairs)), None)
+def _kinds_for(form: _Form, instance: Instance) -> Sequence[Kind]:
+    values = [value for term in instance.terms.values() for value in (*term.operands, term)]
+    if any(value.dtype == "float16" for value in values):
+        return [*KINDS, *[kind for kind in KINDS if kind.tests_range] * (_ROUNDS_IN_HALF - 1)]
+    if form.passed < _THOROUGH_INSTANCES:
+        return KINDS
+    return form.random.sample(KINDS, _KINDS_PER_INSTANCE)

@@ -1,6 +1,6 @@
-"""Terms with real tensors behind them: running them in torch, comparing and printing them."""
+"""Terms with real tensors behind them: running them in torch, and printing them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,14 +11,12 @@ from rewrite_engine.frontends.fx import schemas, spelling
 from rewrite_engine.frontends.fx.dialect import TorchDialect, target_of
 from rewrite_engine.frontends.fx.effects import is_pure
 from rewrite_engine.language.unify import same
+from rewrite_engine.sizes import Shape
 from rewrite_engine.terms import Term, Type, Value
 
 MAX_ELEMENTS = 1 << 22
 
-_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
 _FLOATS = ("bfloat16", "float16", "float32")
-# Rules spell their constants, such as 1/√2, no more exactly than float32 does.
-_LEAST_TOLERANCE = 1e-5
 
 Resolve = Callable[[Value], Value]
 """From a value as a rule sees it to the one that was generated."""
@@ -33,6 +31,11 @@ class Leaf(Value):
         number = data.item() if is_constant and not data.dim() and not data.is_complex() else None
         self.type = type_of(data)._replace(constant=is_constant, stored=is_constant, number=number)
         self.data = data
+
+
+Inputs = Mapping[Leaf, torch.Tensor]
+"""Contents to use in place of the leaves' own."""
+Adjust = Callable[[torch.Tensor], torch.Tensor]
 
 
 class Computed(Term):
@@ -57,6 +60,8 @@ def computed(op: OpOverload, arguments: dict[str, Any]) -> Computed:
         raise IllTyped("it writes or is random")
     if "running_mean" in arguments and not _has_one_value_a_channel(arguments):
         raise IllTyped("its statistics do not fit its channels")
+    if "softmax_backward" in schemas.name_of(op) and not _has_one_nonempty_shape(arguments):
+        raise IllTyped("its gradient does not fit its output")
     data = _call(op, arguments, lambda value: value.data)  # type: ignore[attr-defined]
     return Computed(spelling.normal_term(op, arguments, type_of(data)), data)
 
@@ -65,6 +70,12 @@ def _has_one_value_a_channel(arguments: dict[str, Any]) -> bool:
     """Batch norm's inner kernels take this on trust, and would read past a shorter vector."""
     shapes = [value.shape for value in arguments.values() if isinstance(value, Value)]
     return all(len(shapes[0]) > 1 and shape == shapes[0][1:2] for shape in shapes[1:])
+
+
+def _has_one_nonempty_shape(arguments: dict[str, Any]) -> bool:
+    """Softmax's backward kernels take this on trust, and would divide by an empty size."""
+    shapes = {value.shape for value in arguments.values() if isinstance(value, Value)}
+    return len(shapes) == 1 and 0 not in shapes.pop()
 
 
 def _call(op: OpOverload, arguments: dict[str, Any], data_of: Callable[[Value], Any]) -> Any:
@@ -99,38 +110,65 @@ def _is_usable(tensor: Any) -> bool:
     )
 
 
-def run(value: Value, resolve: Resolve) -> Any:
-    """What a rule's output computes. Raises `IllTyped` if a term is not as the rule declared it."""
-    value = resolve(value)
-    if isinstance(value, Leaf | Computed):
-        return value.data
-    if not isinstance(value, Term):
-        raise IllTyped(f"{value!r} is no part of the match")
-    if value.name == "getitem":
-        return run(value["self"], resolve)[value["index"]]
-    operands = {id(operand): run(operand, resolve) for operand in value.operands}
+def run(
+    values: Sequence[Value],
+    resolve: Resolve,
+    inputs: Inputs,
+    adjust: Adjust | None = None,
+    is_wide: bool = False,
+) -> list[torch.Tensor]:
+    """The tensors that the values come to. Raises `IllTyped` if a term is not as it was declared.
+
+    Each float tensor passes through `adjust`, as a float64 if `is_wide`.
+    """
+    known: dict[int, Any] = {}
+
+    def data_of(value: Value) -> Any:
+        value = resolve(value)
+        if id(value) not in known:
+            known[id(value)] = adjusted(compute(value))
+        return known[id(value)]
+
+    def adjusted(data: Any) -> Any:
+        if isinstance(data, tuple):
+            return tuple(map(adjusted, data))
+        if not data.is_floating_point():
+            return data
+        data = data.double() if is_wide else data
+        return adjust(data) if adjust else data
+
+    def compute(value: Value) -> Any:
+        if isinstance(value, Leaf):
+            return inputs.get(value, value.data)
+        if isinstance(value, Computed) and not (inputs or adjust or is_wide):
+            return value.data
+        if not isinstance(value, Term):
+            raise IllTyped(f"{value!r} is no part of the match")
+        if value.name == "getitem":
+            return data_of(value["self"])[value["index"]]
+        operands = {id(operand): data_of(operand) for operand in value.operands}
+        return _result(value, lambda operand: operands[id(operand)], is_wide)
+
+    return tensors_in(tuple(map(data_of, values)))
+
+
+def _result(term: Term, data_of: Callable[[Value], Any], is_wide: bool) -> Any:
+    arguments = {
+        name: "float64" if is_wide and isinstance(value, str) and value in _FLOATS else value
+        for name, value in term.arguments.items()
+    }
     try:
-        data = _call(target_of(value.op), value.arguments, lambda operand: operands[id(operand)])
+        data = _call(target_of(term.op), arguments, data_of)
     except IllTyped as error:
-        raise IllTyped(f"`{value.name}` fails: {error}") from None
-    if not type_of(data).agrees_with(value.type):
-        raise IllTyped(f"`{value.name}` gives {type_of(data)}, not {value.type}")
+        raise IllTyped(f"`{term.name}` fails: {error}") from None
+    found = type_of(data)
+    if not (_shapes(found) == _shapes(term.type) if is_wide else found.agrees_with(term.type)):
+        raise IllTyped(f"`{term.name}` gives {found}, not {term.type}")
     return data
 
 
-def run_wide(value: Value, resolve: Resolve) -> Any:
-    """The same computation with every float a float64, where rounding explains no difference."""
-    value = resolve(value)
-    if isinstance(value, Leaf):
-        return value.data.double() if value.data.is_floating_point() else value.data
-    assert isinstance(value, Term)
-    if value.name == "getitem":
-        return run_wide(value["self"], resolve)[value["index"]]
-    arguments = {
-        name: "float64" if isinstance(argument, str) and argument in _FLOATS else argument
-        for name, argument in value.arguments.items()
-    }
-    return _call(target_of(value.op), arguments, lambda operand: run_wide(operand, resolve))
+def _shapes(type: Type) -> list[Shape]:
+    return [part.shape for part in type.items or [type]]
 
 
 def parts(value: Value, resolve: Resolve) -> Iterator[Value]:
@@ -140,35 +178,8 @@ def parts(value: Value, resolve: Resolve) -> Iterator[Value]:
     yield value
 
 
-def tolerance(values: Sequence[Value]) -> float:
-    """That of the coarsest type among them."""
-    return max([_LEAST_TOLERANCE, *(_TOLERANCES.get(value.dtype, 0) for value in values)])
-
-
 def tensors_in(data: Any) -> list[torch.Tensor]:
     return [t for item in data for t in tensors_in(item)] if isinstance(data, tuple) else [data]
-
-
-def difference(left: torch.Tensor, right: torch.Tensor, tolerance: float) -> str | None:
-    """Where two tensors of one type first differ, by more than rounding explains."""
-    if left.dtype == right.dtype and torch.equal(left, right):
-        return None
-    if left.is_floating_point() or left.is_complex():
-        wide = torch.complex128 if left.is_complex() else torch.float64
-        a, b = left.to(wide), right.to(wide)
-        # The inputs are of order 1, so a result that has cancelled still has their rounding.
-        scale = max(float(a.abs().nan_to_num(0, 0, 0).max()), 1.0)
-        differs = ~torch.isclose(b, a, rtol=0, atol=tolerance * scale)
-        # Reordering a computation at a pole turns an infinity into NaN.
-        differs &= a.isfinite() | b.isfinite() | (a == -b)
-    else:
-        differs = left != right
-    if not differs.any():
-        return None
-    index = tuple(differs.nonzero()[0].tolist())
-    place = f"at {list(index)} " if index else ""
-    found = f"the left is {_shown(left[index].item())} and the right {_shown(right[index].item())}"
-    return f"{place}{found} ({int(differs.sum())} of {left.numel()} elements differ)"
 
 
 class Printer:
@@ -190,24 +201,28 @@ class Printer:
             return self._leaves.setdefault(value, self._names.get(value, f"_{len(self._leaves)}"))
         if not isinstance(value, Term):
             return repr(value)
-        shown: list[str] = []
+        spelled: list[str] = []
         for index, parameter in enumerate(self._dialect.parameters(value.op)):
             argument = value[parameter.name]
             if not same(argument, parameter.default):
-                by_name = parameter.keyword_only or len(shown) < index
-                shown.append(f"{parameter.name}=" * by_name + self.show(argument))
-        return f"{value.name}({', '.join(shown)})"
+                by_name = parameter.keyword_only or len(spelled) < index
+                spelled.append(f"{parameter.name}=" * by_name + self.show(argument))
+        return f"{value.name}({', '.join(spelled)})"
 
-    def inputs(self) -> list[str]:
+    def inputs(self, contents: Inputs) -> list[str]:
         """A line for each input that has been shown, with its elements if they are few."""
         return [
             f"{name}: {'constant ' * leaf.constant}{leaf.type}"
-            + (f" = {_shown(leaf.data.tolist())}" if leaf.data.numel() <= 12 else "")
+            + (
+                f" = {shown(contents.get(leaf, leaf.data).tolist())}"
+                if leaf.data.numel() <= 12
+                else ""
+            )
             for leaf, name in self._leaves.items()
         ]
 
 
-def _shown(value: Any) -> str:
+def shown(value: Any) -> str:
     if isinstance(value, list):
-        return f"[{', '.join(map(_shown, value))}]"
+        return f"[{', '.join(map(shown, value))}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)
