@@ -270,17 +270,20 @@ def test_batch_norms_that_cannot_be_folded(layers, form):
 
 
 @pytest.mark.parametrize(
-    ("reduce", "combiner"),
+    ("reduce", "dtype", "combiner"),
     [
-        (torch.sum, "add"),
-        (torch.prod, "mul"),
-        (torch.amax, "maximum"),
-        (lambda x: x.amin((0, 1), keepdim=True), "minimum"),
-        (lambda x: x.sum(dtype=torch.float64), "add"),
+        (torch.sum, torch.float32, "add"),
+        (torch.sum, torch.int8, "add"),
+        (torch.prod, torch.int64, "mul"),
+        (torch.amax, torch.int32, "maximum"),
+        (lambda x: x.amin((0, 1), keepdim=True), torch.uint8, "minimum"),
+        (lambda x: x.sum(dtype=torch.float64), torch.float32, "add"),
+        (lambda x: x.sum(dtype=torch.float32), torch.float16, "add"),
+        (lambda x: x.sum(dtype=torch.int8), torch.int8, "add"),
     ],
 )
-def test_a_full_reduction_of_a_cat(reduce, combiner):
-    parts = 1 + torch.randn(8, 20) / 50, 1 + torch.randn(8, 30) / 50
+def test_a_full_reduction_of_a_cat(reduce, dtype, combiner):
+    parts = [(2 * torch.randint(50, (8, width)) + 1).to(dtype) for width in (20, 30)]
     graph = run("fusion", lambda x, y: reduce(torch.cat([x, y], 1)), *parts).graph
     assert graph.startswith(f"{combiner}(") and "cat" not in graph
 
@@ -300,8 +303,8 @@ def test_other_reductions_of_a_cat_stay(reduce, second):
 
 
 def test_a_part_of_symbolic_size_may_be_empty():
-    inputs = torch.randn(300), torch.randn(200)
+    inputs = torch.arange(300), torch.arange(200)
     module = Function(lambda x, y: torch.cat([x, y]).amax())
     sizes = ((None, {0: torch.export.Dim("n", min=0)}),)
     program = torch.export.export(module, inputs, dynamic_shapes=sizes)
-    assert ops(fused(program, inputs[0], torch.empty(0)))["cat"] == 1
+    assert ops(fused(program, inputs[0], torch.arange(0)))["cat"] == 1
