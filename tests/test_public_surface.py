@@ -3,6 +3,7 @@
 import ast
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,14 @@ def outline(value):
     return list(map(outline, value)) if isinstance(value, list) else type(value).__name__
 
 
+def documented_functions():
+    """Those in the tables of "Built-in functions". The other helpers of rule files may change."""
+    manual = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+    section = manual.partition("### Built-in functions")[2].partition("\n### ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+    return sorted(re.findall(r"`(\w+)\(", " ".join(cells)))
+
+
 def surface():
     public = {name: getattr(rewrite_engine, name) for name in rewrite_engine.__all__}
     errors = [n for n, v in public.items() if inspect.isclass(v) and issubclass(v, Exception)]
@@ -50,11 +59,7 @@ def surface():
         "report": outline(fields),
         "sets": list(SETS),
         "roles": sorted(ROLES),
-        "functions": {
-            name: signature(entry.function)
-            for name, entry in sorted(FUNCTIONS.items())
-            if entry.function.__module__.startswith("rewrite_engine.")
-        },
+        "functions": {name: signature(FUNCTIONS[name].function) for name in documented_functions()},
     }
 
 
