@@ -9,23 +9,21 @@ what is kept.
 import contextlib
 import itertools
 import os
-import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from typing import Any, BinaryIO, NamedTuple
-
-from egglog import bindings
+from typing import IO, Any, NamedTuple
 
 from rewrite_engine.errors import RewriteError
+from rewrite_engine.forks import bindings_for
+from rewrite_engine.scratch import path_of, scratch_file
 
 _MOST_KEPT = 400
 """Declarations. Every search pays for a copy of each."""
 _MOST_NUMBERS = 20_000
-_SHARED_MEMORY = "/dev/shm"
-_NOWHERE = bindings.RustSpan("", 0, 0)
 
-_idle: dict[threading.Thread, "Database"] = {}
+_idle: dict[tuple[int, threading.Thread], "Database"] = {}
+"""By process too, since a forked child cannot use its parent's."""
 
 
 class Ran(NamedTuple):
@@ -35,10 +33,12 @@ class Ran(NamedTuple):
 
 
 class Database:
-    scratch: BinaryIO
+    scratch: IO[bytes]
 
     def __init__(self) -> None:
-        self._egglog = bindings.EGraph()
+        self._bindings = bindings_for(self)
+        self._nowhere = self._bindings.RustSpan("", 0, 0)
+        self._egglog = self._bindings.EGraph()
         self._numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         self._kept: set[str] = set()
         self._met: set[str] = set()
@@ -67,7 +67,7 @@ class Database:
         self.scratch.seek(0)
         self.scratch.write(lines)
         self.scratch.truncate()
-        self._run(bindings.Input(_NOWHERE, table, self.scratch.name))
+        self._run(self._bindings.Input(self._nowhere, table, path_of(self.scratch)))
 
     def run(self, schedule: str) -> Ran:
         report = self._run(*self._egglog.parse_program(f"(run-schedule {schedule})"))[-1].report
@@ -97,10 +97,11 @@ class Database:
 
     def _run(self, *commands: Any) -> list[Any]:
         pending, self._pending = self._pending, []
-        return self._egglog.run_program(*pending, *commands)
+        outputs: list[Any] = self._egglog.run_program(*pending, *commands)
+        return outputs
 
     def begin(self) -> None:
-        self._run(bindings.Push(1))
+        self._run(self._bindings.Push(1))
 
     def end(self) -> bool:
         """Keeps what two searches have declared. False if a new database would serve better."""
@@ -109,7 +110,7 @@ class Database:
         room = _MOST_KEPT - len(self._kept)
         if (not room and 2 * len(missed) > len(declared)) or len(self._numbers) > _MOST_NUMBERS:
             return False
-        self._run(bindings.Pop(_NOWHERE, 1))
+        self._run(self._bindings.Pop(self._nowhere, 1))
         # A search declares a table before the rules that use it, so none is kept without it.
         for command in [command for command in missed if command in self._met][:room]:
             self._kept.add(command)
@@ -124,15 +125,10 @@ class Database:
 @contextlib.contextmanager
 def open_database() -> Iterator[Database]:
     thread = threading.current_thread()
-    database = _idle.pop(thread, None) or Database()
+    database = _idle.pop((os.getpid(), thread), None) or Database()
     is_reusable = False
-    # A file in memory, where there is such, is quicker.
-    folder = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
     try:
-        with (
-            tempfile.TemporaryDirectory(prefix="rewrite-engine-", dir=folder) as private,
-            open(os.path.join(os.path.abspath(private), "rows.tsv"), "wb") as database.scratch,
-        ):
+        with scratch_file() as database.scratch:
             database.begin()
             yield database
         # egglog panics if it is dropped on another thread than its own, as a worker's might be.
@@ -143,6 +139,6 @@ def open_database() -> Iterator[Database]:
         raise
     finally:
         if is_reusable:
-            _idle[thread] = database
+            _idle[os.getpid(), thread] = database
         else:
             database.close()
