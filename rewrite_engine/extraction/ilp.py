@@ -1,7 +1,6 @@
 """A 0-1 integer program, solved piece by piece: by HiGHS, or by elimination."""
 
 import math
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from rewrite_engine.errors import RewriteError
 from rewrite_engine.extraction.elimination import eliminate
+from rewrite_engine.extraction.solver_thread import run_apart
 
 ONE = -1
 """Stands for a variable that is known to be 1."""
@@ -188,7 +188,7 @@ def _highs(
     matrix, costs, lower, upper = batch
     height, width = matrix.shape
     solver: Any = highspy.Highs()
-    options = {"output_flag": False, "time_limit": seconds, "parallel": "off"}
+    options = {"output_flag": False, "time_limit": seconds, "parallel": "off", "threads": 1}
     for name, value in (options | {"mip_rel_gap": 0.0, "mip_abs_gap": 1e-3}).items():
         solver.setOptionValue(name, value)
     if not is_integer:
@@ -201,10 +201,7 @@ def _highs(
     )
     if start is not None:
         solver.setSolution(width, np.arange(width, dtype=np.int32), start.round())
-    if is_integer or width > 2 * _BATCH:
-        _run_interruptibly(solver)
-    else:
-        solver.run()
+    run_apart(solver, may_take_long=is_integer or width > 2 * _BATCH)
     info = solver.getInfo()
     values = np.array(solver.getSolution().col_value)
     if solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
@@ -212,15 +209,3 @@ def _highs(
     if is_integer and info.primal_solution_status == highspy.kSolutionStatusFeasible:
         return _Answer(values, max(info.mip_dual_bound, 0.0), False)
     return _Answer(None, 0.0, False)
-
-
-def _run_interruptibly(solver: Any) -> None:
-    """Python hears Ctrl-C only while it runs, so HiGHS gets a thread of its own."""
-    abandoned = threading.Event()
-    solver.cbMipInterrupt.subscribe(lambda event: event.interrupt(abandoned.is_set()))
-    worker = threading.Thread(target=solver.run, daemon=True)
-    worker.start()
-    try:
-        worker.join()
-    finally:
-        abandoned.set()
