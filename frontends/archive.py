@@ -2,30 +2,44 @@
 
 import importlib
 import io
+import json
 import re
 import zipfile
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
+from torch.export.pt2_archive import PT2ArchiveReader, PT2ArchiveWriter, constants
+from torch.export.pt2_archive._package import _package_exported_programs, load_pt2
 
 from rewrite_engine.errors import ModelError
 
 _ADVICE = "save the model with torch.export.save(torch.export.export(model, inputs), path)"
 _UNKNOWN_OP = re.compile(r"failed to resolve (?:torch\.ops\.)?(\S+) to an operator")
+_WRITERS_OWN = {
+    constants.ARCHIVE_FORMAT_PATH,
+    constants.ARCHIVE_VERSION_PATH,
+    ".data/serialization_id",
+    ".data/version",
+    "byteorder",
+    "version",
+}
 
 
 class Archive(NamedTuple):
     program: ExportedProgram
-    extra_files: dict[str, Any]
+    name: str
+    others: dict[str, bytes]
+    """The entries that are no part of the program, such as extra files."""
 
     def to_bytes(self) -> bytes:
         # In memory, because torch's writer aborts the process if a write fails.
         buffer = io.BytesIO()
         try:
-            torch.export.save(self.program, buffer, extra_files=self.extra_files)
+            with PT2ArchiveWriter(buffer) as writer:
+                _package_exported_programs(writer, {self.name: self.program})
+                for name, content in self.others.items():
+                    writer.write_bytes(name, content)
         except Exception as error:
             raise ModelError(f"torch cannot save the model: {_root_cause(error)}") from error
         return buffer.getvalue()
@@ -90,7 +104,10 @@ def _load(file: IO[bytes], has_quantized_ops: bool = False) -> Archive:
     file.seek(0)
     try:
         contents = load_pt2(file)
-        (program,) = contents.exported_programs.values()
+        ((name, program),) = contents.exported_programs.items()
+        # Torch's reader, since `zipfile` refuses an entry that torch wrote with no checksum.
+        file.seek(0)
+        return Archive(program, name, _other_entries(PT2ArchiveReader(file), name))
     except Exception as error:
         reason = _root_cause(error)
         if unknown := _UNKNOWN_OP.search(str(_root(error))):
@@ -100,7 +117,25 @@ def _load(file: IO[bytes], has_quantized_ops: bool = False) -> Archive:
                 return _load(file, has_quantized_ops=True)
             reason = f"op {unknown[1]} is unknown; name the module that defines it with --import"
         raise _Unusable(reason) from error
-    return Archive(program, dict(contents.extra_files))
+
+
+def _other_entries(reader: PT2ArchiveReader, program: str) -> dict[str, bytes]:
+    names = [name for name in reader.get_file_names() if name and not name.endswith("/")]
+    own = {
+        *_WRITERS_OWN,
+        constants.MODELS_FILENAME_FORMAT.format(program),
+        constants.SAMPLE_INPUTS_FILENAME_FORMAT.format(program),
+    }
+    for folder, pattern in (
+        (constants.WEIGHTS_DIR, constants.WEIGHTS_CONFIG_FILENAME_FORMAT),
+        (constants.CONSTANTS_DIR, constants.CONSTANTS_CONFIG_FILENAME_FORMAT),
+    ):
+        # Older archives hold one pickle in place of a list and its files.
+        own |= {f"{folder}{program}.pt", listing := pattern.format(program)}
+        if listing in names:
+            payloads = json.loads(reader.read_bytes(listing))["config"].values()
+            own.update(folder + payload["path_name"] for payload in payloads)
+    return {name: reader.read_bytes(name) for name in names if name not in own}
 
 
 def _root(error: BaseException) -> BaseException:

@@ -2,15 +2,20 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Annotated
+from zipimport import zipimporter
 
 import typer
 
 from rewrite_engine.cli_outputs import check_outputs, write_outputs
-from rewrite_engine.cli_terminal import show, working
+from rewrite_engine.cli_terminal import answering, show, working
 from rewrite_engine.errors import ModelError, OptionError
+from rewrite_engine.extraction.solver_thread import exit_if_solving
 from rewrite_engine.limits import Limits
 
 app = typer.Typer(
@@ -92,15 +97,13 @@ def optimize(
         if output.suffix == ".pte":
             advice = "the result is a .pt2 archive; for ExecuTorch, lower it or use `RewritePass`"
             raise OptionError(f"cannot write {output}: {advice}")
-        rule_files = [Path(name) for name in rules or ()]
-        # The result may take the model's place, but no other output may.
-        check_outputs([output], spared=rule_files)
-        check_outputs([path for path in (report, egraph) if path], [model, output, *rule_files])
+        reports = [path for path in (report, egraph) if path]
         _import_all(imports)
         from rewrite_engine import api
         from rewrite_engine.frontends.archive import load_archive
 
-        api.rule_set(rules or None)
+        read = [*api.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
+        _check_outputs(model, output, reports, read)
         step(f"Reading {model}")
         archive = load_archive(model)
         if verify and archive.program.example_inputs is None:
@@ -122,6 +125,8 @@ def optimize(
             contents[report] = result.to_html().encode()
         if egraph:
             contents[egraph] = result.egraph_json().encode()
+        # The model and the rules' functions may have imported more since.
+        _check_outputs(model, output, reports, read)
         write_outputs(contents)
     if as_json:
         show(result.report.to_json())
@@ -202,6 +207,22 @@ def explain(
     show(text)
 
 
+def _check_outputs(model: Path, output: Path, reports: list[Path], read: list[str]) -> None:
+    sources = [Path(file) for file in (*read, *_imported_files())]
+    # The result may take the model's place, but no other output may.
+    check_outputs([output], spared=sources)
+    check_outputs(reports, spared=[model, output, *sources])
+
+
+def _imported_files() -> Iterator[str]:
+    """Of every module, since one that `--import` names may import others."""
+    for module in list(sys.modules.values()):
+        # A lazy module would load itself to answer `getattr`.
+        spec = inspect.getattr_static(module, "__spec__", None)
+        if isinstance(spec, ModuleSpec) and spec.has_location:
+            yield spec.loader.archive if isinstance(spec.loader, zipimporter) else str(spec.origin)
+
+
 def _import_all(modules: list[str] | None) -> None:
     for module in modules or ():
         try:
@@ -210,9 +231,13 @@ def _import_all(modules: list[str] | None) -> None:
             raise OptionError(f"cannot import {module}: {type(error).__name__}: {error}") from error
 
 
+def _is_file_name(module: str) -> bool:
+    return module.endswith(".py")
+
+
 def _import(module: str) -> None:
     """A module may be in the current folder, and a file may import those beside it."""
-    file = Path(module).absolute() if module.endswith(".py") else None
+    file = Path(module).absolute() if _is_file_name(module) else None
     folder = str(file.parent if file else Path.cwd())
     if folder not in sys.path:
         sys.path.append(folder)
@@ -231,4 +256,8 @@ def _import(module: str) -> None:
 
 
 def main() -> None:
-    app(prog_name="rewrite-engine")
+    try:
+        with answering():
+            app(prog_name="rewrite-engine")
+    finally:
+        exit_if_solving()

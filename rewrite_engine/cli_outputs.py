@@ -4,23 +4,28 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from rewrite_engine.errors import OptionError
 
+_ENDING = ("SIGHUP", "SIGQUIT", "SIGTERM", "SIGXCPU")
+"""Signals that ask a process to end, and by default let it clear up nothing."""
 
-def check_outputs(paths: Sequence[Path], spared: Sequence[Path]) -> None:
+
+def check_outputs(paths: Sequence[Path], spared: Iterable[Path]) -> None:
     """Finds early what would stop the writing. No output may replace a `spared` file."""
-    taken = set(map(_real, spared))
+    taken = set(map(_identity, spared))
     for path in paths:
         with _blaming(path):
             real = _real(path)
-            if real in taken:
+            if _identity(real) in taken:
                 raise OptionError(
                     f"cannot write {path}: this command also uses it for another file"
                 )
-            taken.add(real)
+            taken.add(_identity(real))
             with contextlib.suppress(FileNotFoundError):
                 real.stat()
                 if not real.is_file():
@@ -28,15 +33,13 @@ def check_outputs(paths: Sequence[Path], spared: Sequence[Path]) -> None:
                     raise OptionError(f"cannot write {path}: it is {kind}")
                 if not os.access(real, os.W_OK):
                     raise OptionError(f"cannot write {path}: it is read-only")
-            draft = _draft_for(real)
-            draft.touch(exist_ok=False)
-            draft.unlink()
+            with _drafts([path]) as drafts:
+                drafts[path].touch(exist_ok=False)
 
 
 def write_outputs(contents: Mapping[Path, bytes]) -> None:
     """No file is replaced until all are safely on disk."""
-    drafts = {path: _draft_for(_real(path)) for path in contents}
-    try:
+    with _drafts(contents) as drafts:
         for path, draft in drafts.items():
             with _blaming(path), draft.open("xb") as file:
                 with contextlib.suppress(FileNotFoundError):
@@ -47,10 +50,47 @@ def write_outputs(contents: Mapping[Path, bytes]) -> None:
         for path, draft in drafts.items():
             with _blaming(path):
                 draft.replace(_real(path))
-    finally:
+
+
+@contextlib.contextmanager
+def _drafts(paths: Iterable[Path]) -> Iterator[dict[Path, Path]]:
+    """For each path, a name to write under first. No file of such a name is left behind."""
+    drafts = {path: _draft_for(_real(path)) for path in paths}
+
+    def remove() -> None:
         for draft in drafts.values():
             with contextlib.suppress(OSError):
                 draft.unlink()
+
+    def remove_and_end(number: int, _frame: object) -> None:
+        remove()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        # A container's first process lives through that.
+        raise SystemExit(128 + number)
+
+    with contextlib.ExitStack() as stack:
+        for number in _fatal_signals():
+            stack.callback(signal.signal, number, signal.signal(number, remove_and_end))
+        stack.callback(remove)
+        yield drafts
+
+
+def _fatal_signals() -> list[signal.Signals]:
+    """Not those that are ignored, as under `nohup`. Only the main thread may handle any."""
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    known = [number for number in signal.Signals if number.name in _ENDING]
+    return [number for number in known if signal.getsignal(number) == signal.SIG_DFL]
+
+
+def _identity(path: Path) -> Hashable:
+    """The same under all of a file's names."""
+    try:
+        status = path.stat()
+    except OSError:
+        return _real(path)
+    return status.st_dev, status.st_ino
 
 
 def _real(path: Path) -> Path:
