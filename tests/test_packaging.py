@@ -5,10 +5,13 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 _NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
@@ -20,10 +23,30 @@ def call(*command, **options):
     return done.stdout
 
 
+def copy_checkout(source):
+    source.mkdir()
+    for entry in ROOT.iterdir():
+        if entry.name in ("rewrite_engine", "rules", "frontends", "benchmarks", "docs", "tests"):
+            shutil.copytree(entry, source / entry.name, symlinks=True, ignore=_NOT_SOURCE)
+        elif entry.is_file() and not entry.name.startswith("."):
+            shutil.copy(entry, source)
+
+
+def build(source, *options):
+    dist = source.parent / "dist"
+    command = sys.executable, "-m", "build", "--no-isolation", *options
+    call(*command, "--outdir", dist, source, cwd=source.parent)
+    return dist
+
+
+def without_checkout(folder):
+    """For Python with -S, which reads no .pth file and so sees no editable install."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *site.getsitepackages()])}
+
+
 def as_wheel(source):
     """Built from the source distribution, which must therefore be whole too."""
-    dist = source.parent / "dist"
-    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", dist, source, cwd=dist.parent)
+    dist = build(source)
     (wheel,) = dist.glob("*.whl")
     return wheel
 
@@ -39,12 +62,7 @@ def as_git_url(source):
 def installed(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("packaging")
     source, target = scratch / "source", scratch / "installed"
-    source.mkdir()
-    for entry in ROOT.iterdir():
-        if entry.name in ("rewrite_engine", "rules", "frontends", "benchmarks", "tests"):
-            shutil.copytree(entry, source / entry.name, symlinks=True, ignore=_NOT_SOURCE)
-        elif entry.is_file() and not entry.name.startswith("."):
-            shutil.copy(entry, source)
+    copy_checkout(source)
     with pytest.MonkeyPatch.context() as patch:
         # Under a git hook, these would point the commands at the checkout's own repository.
         for name in [name for name in os.environ if name.startswith("GIT_")]:
@@ -66,11 +84,10 @@ def files_under(folder):
 
 
 def test_the_demo_runs(installed, tmp_path):
-    # With -S no .pth file is read, and so an editable install of the checkout is out of sight.
-    path = os.pathsep.join([str(installed), *site.getsitepackages()])
     script = installed / "bin" / "rewrite-engine"
-    environment = {**os.environ, "PYTHONPATH": path}
-    output = call(sys.executable, "-S", script, "demo", env=environment, cwd=tmp_path)
+    output = call(
+        sys.executable, "-S", script, "demo", env=without_checkout(installed), cwd=tmp_path
+    )
     assert "fuse_permutes" in output
     assert "largest difference in outputs" in output
 
@@ -95,3 +112,31 @@ def test_the_metadata_is_whole(installed):
         ("console_scripts", "rewrite-engine"),
         ("torch_dynamo_backends", "rewrite_engine"),
     }
+
+
+def test_the_source_distribution_runs_its_tests(tmp_path):
+    copy_checkout(source := tmp_path / "source")
+    expected = files_under(source)
+    (sdist,) = build(source, "--sdist").iterdir()
+    shutil.unpack_archive(sdist, tmp_path / "unpacked")
+    (unpacked,) = (tmp_path / "unpacked").iterdir()
+    assert expected - files_under(unpacked) == set()
+    tests = "tests/test_report.py", "tests/test_docs.py::test_links_lead_to_files"
+    command = sys.executable, "-S", "-m", "pytest", *tests
+    assert " passed" in call(*command, env=without_checkout(tmp_path / "nothing"), cwd=unpacked)
+
+
+def test_the_lowest_versions_tested_are_the_lowest_declared():
+    def versions(lines, operators):
+        return {
+            requirement.name: Version(clause.version)
+            for requirement in map(Requirement, lines)
+            for clause in requirement.specifier
+            if clause.operator in operators
+        }
+
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    lines = (ROOT / "constraints-lowest.txt").read_text().splitlines()
+    tested = versions([line for line in lines if not line.startswith("#")], ("==", "==="))
+    assert tested == versions(declared, (">=",))
+    assert len(tested) == len(declared)
