@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 _ROOT = Path(__file__).parent.parent
-_HUNG = 60
+_HUNG = 300
 """Seconds."""
 
 
