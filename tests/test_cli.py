@@ -203,7 +203,7 @@ BAD_MODELS = {
     "not a .pt2": lambda good, program: b"import torch\n",
     "state_dict": lambda good, program: saved(torch.save, Biased().state_dict()),
     "pickle": lambda good, program: pickle.dumps({"bias": 1}),
-    "TorchScript": lambda good, program: saved(torch.jit.save, torch.jit.trace(nn.ReLU(), X)),
+    "TorchScript": lambda good, program: zipped({"m/data.pkl": "", "m/constants.pkl": ""}),
     ".pte": lambda good, program: b"\x20\0\0\0ET12" + bytes(64),
     "no exported program": lambda good, program: zipped({"notes.txt": "hello"}),
     "2 programs": lambda good, program: two_programs(program),
