@@ -8,7 +8,8 @@ import torch
 from torch._dynamo.convert_frame import compile_lock
 
 # The thread that holds the lock does not exist in a forked child.
-os.register_at_fork(after_in_child=compile_lock._at_fork_reinit)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=compile_lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager

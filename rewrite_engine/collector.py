@@ -6,6 +6,7 @@ this sets off walks all of torch's objects too, and takes longer than many a who
 
 import contextlib
 import gc
+import os
 import threading
 from collections.abc import Iterator
 
@@ -23,5 +24,18 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         with _lock:
-            if _pauses.pop() and not _pauses:
+            if _pauses and _pauses.pop() and not _pauses:
                 gc.enable()
+
+
+def _resume_in_child() -> None:
+    """A forked child has none of the threads that would end their pauses."""
+    global _lock
+    _lock = threading.Lock()
+    if _pauses and _pauses[0]:
+        gc.enable()
+    _pauses.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_in_child)

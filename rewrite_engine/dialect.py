@@ -45,6 +45,9 @@ class Dialect(Protocol):
 
     def has_tag(self, op: Op, tag: str) -> bool: ...
 
+    def normalised(self, term: Term) -> Term:
+        """The same call, with its axes in the one form that rules see."""
+
     def literal(self, term: Term, name: str, value: Any) -> Any:
         """A pattern's literal for an argument of `term`, normalised as that argument was."""
 

@@ -71,7 +71,7 @@ def test_shared_values_and_several_results():
 
     def after(x, w):
         product = (w.t() @ x.t()).t()
-        return product * 2, product.amax(1)
+        return product * 2, product.max(1).values
 
     rule = example(before, after, (2, 3), (3, 4))
     assert fires(rule, before, torch.randn(2, 3), torch.randn(3, 4))

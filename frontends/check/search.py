@@ -150,7 +150,9 @@ class Search:
             maker = CallMaker(draws, values, self._aliases, hint)
             may_swap = name in self.context.rules.commutative and draws.chance(0.2)
             try:
-                return self._matched(state, site, maker.make(name, site.pattern, may_swap), values)
+                made = maker.make(name, site.pattern, may_swap)
+                term = Computed(self.context.dialect.normalised(made), made.data)
+                return self._matched(state, site, term, values)
             except IllTyped as error:
                 self._note((depth, 0), str(error))
             except _Miss as miss:

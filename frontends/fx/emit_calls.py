@@ -100,9 +100,10 @@ class CallEmitter:
     def _need(self, node: Node, source: fx.Node) -> Need:
         if self.builder.style is Style.EDGE:
             return Need.ANY
+        rules = self.lowered.dialect.rules
         if node.op.variant == OPAQUE:
-            return needs.need_of_node(source, self.lowered.annotated, self.lowered.effects)
-        return Need.ANY if node.op.name == "getitem" else needs.need_of(target_of(node.op))
+            return needs.need_of_node(source, self.lowered.annotated, self.lowered.effects, rules)
+        return Need.ANY if node.op.name == "getitem" else needs.need_of(target_of(node.op), rules)
 
     def _meeting(self, need: Need, new: fx.Node, old: fx.Node, is_new_op: bool = False) -> fx.Node:
         """`new`, or a copy of it that has the strides that are needed."""
@@ -115,7 +116,8 @@ class CallEmitter:
             value = builder.values[new]
             is_packed = builder.strides.is_contiguous(new) and fakes.is_packed(value)
             is_in_place = is_as_before and fakes.same_place(value, self.old_values[old])
-            return new if is_packed or is_in_place else builder.copy(new, old)
+            is_written = old in self.lowered.effects.written
+            return new if is_packed or is_in_place or is_written else builder.copy(new, old)
         if is_as_before and self._fakes_agree(new, old):
             return new
         effects, strides = self.lowered.effects, self.lowered.strides

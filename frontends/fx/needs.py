@@ -1,6 +1,5 @@
 """What each call needs of its operands' strides."""
 
-import functools
 from enum import Enum, auto
 
 from torch import fx
@@ -10,11 +9,8 @@ from rewrite_engine.frontends.fx import schemas, spelling
 from rewrite_engine.frontends.fx.calls import Annotated, tensors_in
 from rewrite_engine.frontends.fx.effects import Effects
 from rewrite_engine.frontends.fx.natures import may_refuse
+from rewrite_engine.language.rule import RuleSet
 
-_NEEDS_CONTIGUOUS = {
-    *("native_group_norm", "native_group_norm_backward", "_cdist_forward", "_pdist_forward"),
-    "native_layer_norm_backward",
-}
 _REINTERPRETS = ("view_as_complex", "view_as_real")
 
 
@@ -25,29 +21,30 @@ class Need(Enum):
     UNKNOWN = auto()
     """The same, for a custom kernel. But one that was given any strides can take any."""
     ALIGNED = auto()
-    """A copy, or else with the strides and the offset that they had: the op regroups bytes."""
+    """A copy, or else with the strides and the offset that they had, those of unit axes too."""
     EXACT = auto()
     """As they were, whatever strides the inputs have: the values may depend on them."""
 
 
-@functools.cache
-def need_of(op: OpOverload) -> Need:
+def need_of(op: OpOverload, rules: RuleSet) -> Need:
     name = schemas.name_of(op)
     plain = spelling.plain_name(name)
     if plain in _REINTERPRETS or (plain, schemas.variant_of(op)) == ("view", "dtype"):
         return Need.ALIGNED
-    if may_refuse(op) or name in _NEEDS_CONTIGUOUS:
+    if name in rules.families["needs_contiguous"]:
+        return Need.ALIGNED
+    if may_refuse(op):
         return Need.CONTIGUOUS
     return Need.ANY if op.namespace in ("aten", "quantized_decomposed") else Need.UNKNOWN
 
 
-def need_of_node(node: fx.Node, graph: Annotated, effects: Effects) -> Need:
+def need_of_node(node: fx.Node, graph: Annotated, effects: Effects, rules: RuleSet) -> Need:
     """For a call of the old graph that no rule can touch."""
     if node in effects.sees_strides:
         return Need.EXACT
     if call := graph.calls.get(node):
-        return need_of(call.op)
+        return need_of(call.op, rules)
     observed = graph.observed.get(node)
     if observed is None or not tensors_in(graph.values.get(node)):
         return Need.ANY
-    return need_of(observed.op) if observed.op else Need.CONTIGUOUS
+    return need_of(observed.op, rules) if observed.op else Need.CONTIGUOUS

@@ -43,7 +43,7 @@ class Facts(NamedTuple):
     """Its elements fill their memory, each once."""
     exact: Layout
     loose: Layout
-    """The same, provided that no input is an expanded tensor."""
+    """The same, but for an expanded input, of which the copy then makes a contiguous tensor."""
 
 
 class Strides:
@@ -59,6 +59,7 @@ class Strides:
         self._ordered_like_operand = families["ordered_like_operand"]
         self._images = families["contiguous_or_channels_last"]
         self._is_free = is_free
+        self._is_copy = False
         self._names: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         self._facts: dict[fx.Node, Facts] = {}
         self._inherited: Callable[[fx.Node], Facts | None] = lambda _: None
@@ -71,6 +72,7 @@ class Strides:
         """For a graph that is being written, whose `untouched` nodes are nodes of this one."""
         other = copy.copy(self)
         other.graph, other._facts, other.stale, other._is_free = graph, {}, set(), lambda _: False
+        other._is_copy = True
         other._inherited = lambda node: self[untouched[node]] if node in untouched else None
         return other
 
@@ -159,8 +161,8 @@ class Strides:
         is_dense = op.namespace == "aten" and not aliased_arguments(op)
         facts = self._following(node, operands, is_known, is_dense)
         if name in self._images and fakes.is_strided(value):
-            pixels = _long(facts.loose.axes[2:])
-            self.neighbours.update((facts.loose.base, *pair) for pair in itertools.pairwise(pixels))
+            pixels = _long(facts.exact.axes[2:])
+            self.neighbours.update((facts.exact.base, *pair) for pair in itertools.pairwise(pixels))
         return facts
 
     def _view(self, node: fx.Node, op: OpOverload, operand: fx.Node) -> Facts:
@@ -203,9 +205,13 @@ class Strides:
         facts = facts._replace(is_known=is_right and facts.is_known, is_fixed=False)
         if facts.is_dense:
             return facts
-        # Axes without a stride of their own take the order that they have here.
-        loose = Layout(self._names["dense", facts.loose.base], facts.loose.axes)
-        exact = self._unknown(node, operands).exact
+        # The axes of an expanded input take the order that they have here, or in other operands.
+        *_, exact, loose = self._unknown(node, operands)
+        is_in_order = _long(facts.loose.axes) == sorted(_long(facts.loose.axes))
+        if not self._is_copy or (
+            is_in_order and all(fakes.is_contiguous(values[n]) for n in operands)
+        ):
+            loose = Layout(self._names["dense", facts.loose.base], facts.loose.axes)
         return facts._replace(is_dense=True, exact=exact, loose=loose)
 
     def _has_plain_operands(self, node: fx.Node, operands: list[fx.Node]) -> bool:

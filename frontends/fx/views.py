@@ -8,7 +8,7 @@ from torch import fx
 
 from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.fx.natures import may_refuse
-from rewrite_engine.frontends.fx.strides import Joint, Strides
+from rewrite_engine.frontends.fx.strides import Joint, Layout, Strides
 from rewrite_engine.frontends.fx.symbols import Symbols
 from rewrite_engine.sizes import Shape
 
@@ -32,8 +32,11 @@ class Views:
             return True
         if not fakes.can_view(value, shape):
             return False
-        needed = self._joints(self.new, operand, shape) - self.new.neighbours
-        return self.new[operand].is_fixed or needed <= self._granted
+        facts, own = self.new[operand], self.symbols.type(value).shape
+        return facts.is_fixed or any(
+            _joints(layout, own, shape) - self.new.neighbours <= self._granted
+            for layout in (facts.exact, facts.loose)
+        )
 
     @functools.cached_property
     def _granted(self) -> set[Joint]:
@@ -44,10 +47,12 @@ class Views:
                 # A view of a view is a view of what that one reads.
                 while node in graph.calls and may_refuse(graph.calls[node].op):
                     node = graph.calls[node].arguments["self"]
-                    found |= self._joints(self.old, node, type.shape)
+                    own = self.symbols.type(graph.values[node]).shape
+                    for layout in (self.old[node].exact, self.old[node].loose):
+                        found |= _joints(layout, own, type.shape)
         return found
 
-    def _joints(self, strides: Strides, node: fx.Node, shape: Shape) -> set[Joint]:
-        base, axes = strides[node].loose
-        own = self.symbols.type(strides.graph.values[node]).shape
-        return {(base, axes[outer], axes[inner]) for outer, inner in merged_axes(own, shape)}
+
+def _joints(layout: Layout, before: Shape, after: Shape) -> set[Joint]:
+    base, axes = layout
+    return {(base, axes[outer], axes[inner]) for outer, inner in merged_axes(before, after)}
