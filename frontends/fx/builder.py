@@ -11,6 +11,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from rewrite_engine.frontends.fx import fakes, schemas, spelling, strides
+from rewrite_engine.frontends.fx.calls import Call
 from rewrite_engine.frontends.fx.dialect import target_of
 from rewrite_engine.frontends.fx.effects import GUARDS
 from rewrite_engine.frontends.fx.fake_memo import FakeMemo
@@ -60,6 +61,8 @@ class Builder:
         """The same, of the new graph so far."""
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Any] = {}
+        self.calls: dict[fx.Node, Call] = {}
+        """A copied call's arguments still name nodes of the old graph."""
         self.inputs: dict[fx.Node, fx.Node] = {}
         """Placeholders, old to new."""
         self.input_orders: dict[fx.Node, tuple[int, ...]] = {}
@@ -80,6 +83,8 @@ class Builder:
 
     def like(self, old: fx.Node, args: Any, kwargs: Any, value: Any) -> fx.Node:
         node = self.add(old.op, old.target, args, kwargs, value, old.name)
+        if call := self.lowered.annotated.calls.get(old):
+            self.calls[node] = call
         if old.type is not None:
             node.type = old.type
         if old.op == "placeholder" and node.name != old.name:
@@ -115,6 +120,7 @@ class Builder:
             node = self.add("call_method", schemas.name_of(op), args, kwargs, None, name)
         else:
             node = self.add("call_function", self._target(op), args, kwargs, None, name)
+        self.calls[node] = Call(op, arguments)
         self.evaluate(node, type)
         return node
 

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
@@ -9,7 +10,7 @@ from torch import fx
 from rewrite_engine.frontends.fx import provenance
 from rewrite_engine.frontends.fx.assertions import assert_assumptions
 from rewrite_engine.frontends.fx.builder import Builder
-from rewrite_engine.frontends.fx.calls import nodes_in
+from rewrite_engine.frontends.fx.calls import Call, nodes_in
 from rewrite_engine.frontends.fx.emit_calls import CallEmitter
 from rewrite_engine.frontends.fx.folding import Folding
 from rewrite_engine.frontends.fx.lower import Boundary, Lowered
@@ -40,6 +41,8 @@ class Emitted:
     """The old nodes of weights that were read before, and are not now."""
     input_orders: dict[fx.Node, tuple[int, ...]] = field(default_factory=dict)
     output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    values: dict[fx.Node, Any] = field(default_factory=dict)
+    calls: dict[fx.Node, Call] = field(default_factory=dict)
 
 
 def emit(graph: Graph, lowered: Lowered, boundary: Boundary, folding: Folding) -> Emitted:
@@ -49,6 +52,7 @@ def emit(graph: Graph, lowered: Lowered, boundary: Boundary, folding: Folding) -
         result = _verbatim(builder, boundary)
     else:
         result = _Emitter(graph, builder, boundary, folding).run()
+    result.values, result.calls = builder.values, builder.calls
     result.graph.set_codegen(copy.copy(lowered.annotated.module.graph._codegen))
     if not lowered.annotated.sizes_are_guessed:
         for new, value in builder.values.items():
