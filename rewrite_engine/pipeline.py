@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from rewrite_engine.cost import CostFunction, CostModel
 from rewrite_engine.dialect import Dialect
@@ -25,6 +26,11 @@ def queries(rules: list[Rule]) -> list[Query]:
     return [query for rule in rules for query in _compiled(rule)]
 
 
+class Checkpoint(NamedTuple):
+    report: Report
+    egraphs: tuple[Saturated, ...]
+
+
 class Pipeline:
     def __init__(self, rules: RuleSet, cost: CostFunction | None, limits: Limits) -> None:
         self.rules = rules
@@ -39,6 +45,14 @@ class Pipeline:
         yield
         seconds = self.report.seconds
         seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - start
+
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(self.report.copy(), tuple(self.egraphs))
+
+    def roll_back(self, mark: Checkpoint) -> None:
+        """Forgets all since `mark` but the time that it took. `report` stays the same object."""
+        vars(self.report).update(vars(mark.report.copy()), seconds=self.report.seconds)
+        self.egraphs[:] = mark.egraphs
 
     def rewrite(self, graph: Graph, dialect: Dialect, describe: Callable[[int], str]) -> Graph:
         """The cheapest equal graph, which is `graph` itself if there is none better."""

@@ -1,5 +1,6 @@
 """What a run found, chose and cost."""
 
+import copy
 import dataclasses
 import json
 import math
@@ -71,6 +72,12 @@ class Report:
     gap: float = 0.0
     """The share of the result's cost that a better choice could at most save."""
     seconds: dict[str, float] = field(default_factory=dict)
+
+    def copy(self) -> "Report":
+        """One that shares nothing that a run changes."""
+        fields = {name: copy.copy(value) for name, value in vars(self).items()}
+        fields["rules"] = {name: RuleReport(**vars(rule)) for name, rule in self.rules.items()}
+        return Report(**fields)
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)

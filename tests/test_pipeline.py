@@ -1,0 +1,32 @@
+"""Taking back an attempt at a graph."""
+
+import torch
+from graphs import captured
+
+from rewrite_engine import Limits
+from rewrite_engine.api import new_pipeline
+from rewrite_engine.frontends.fx.lower import Boundary
+from rewrite_engine.frontends.fx.rewriting import rewrite
+from rewrite_engine.frontends.graph_module import annotate_module
+
+
+def attempt(pipeline):
+    module = captured(lambda x: x.t().sin().t().cos().t(), torch.randn(2, 3))
+    rewrite(annotate_module(module, None), Boundary(), pipeline, fold_constants=True)
+
+
+def test_rolling_back_forgets_all_but_the_time():
+    pipeline = new_pipeline(None, None, None)
+    attempt(pipeline)
+    report, egraphs = pipeline.report, list(map(id, pipeline.egraphs))
+    mark, marked = pipeline.checkpoint(), report.to_dict()
+    # Twice, since a mark must outlast its use.
+    for limits in (Limits(iterations=1), Limits()):
+        pipeline.limits = limits
+        attempt(pipeline)
+        later = report.to_dict()
+        assert all(later[key] != marked[key] for key in ("before", "rules", "remaining", "seconds"))
+        pipeline.roll_back(mark)
+        assert pipeline.report is report
+        assert report.to_dict() == marked | {"seconds": later["seconds"]}
+        assert list(map(id, pipeline.egraphs)) == egraphs
