@@ -35,9 +35,15 @@ class Limits:
 
 
 class StopReason(StrEnum):
+    """Of several that apply, the last is reported."""
+
     SATURATED = "saturated"
+    RANK_LIMIT = "rank_limit"
     LAYOUT_LIMIT = "layout_limit"
     MATCH_LIMIT = "match_limit"
     ITERATION_LIMIT = "iteration_limit"
     NODE_LIMIT = "node_limit"
     TIME_LIMIT = "time_limit"
+
+    def joined(self, other: "StopReason") -> "StopReason":
+        return max(self, other, key=list(StopReason).index)

@@ -111,10 +111,13 @@ class Pipeline:
             )
         self.egraphs.append(saturated)
         self._record(saturated, result)
-        self.report.optimal &= is_optimal
+        report, is_whole = self.report, saturated.stop_reason is StopReason.SATURATED
         if ran_out_of_time:
-            self.report.stop_reason = StopReason.TIME_LIMIT
-        self.report.gap = max(self.report.gap, gap)
+            report.stop_reason = StopReason.TIME_LIMIT
+        # The solver's bound says nothing of the graphs that an unfinished e-graph lacks.
+        report.optimal &= is_optimal and is_whole
+        report.gap = max(report.gap, gap if is_whole else 1.0)
+        report.extraction_gap = max(report.extraction_gap, gap)
         return result
 
     def _record(self, saturated: Saturated, result: Graph) -> None:
@@ -123,8 +126,7 @@ class Pipeline:
         report.eclasses += len({node.eclass for node in saturated.nodes})
         report.iterations += saturated.iterations
         report.stopped_rules += saturated.stopped_rules
-        reasons = list(StopReason)
-        report.stop_reason = max(report.stop_reason, saturated.stop_reason, key=reasons.index)
+        report.stop_reason = report.stop_reason.joined(saturated.stop_reason)
         for name, count in saturated.matches.items():
             report.rules[name].matches += count if name in saturated.answered else 0
             report.rules[name].python_calls += saturated.calls[name]

@@ -68,10 +68,12 @@ class Report:
     stopped_rules: list[str] = field(default_factory=list)
     """Rules that matched too often, and were stopped so that the others could finish."""
     optimal: bool = True
-    """Whether no graph in the e-graph costs less."""
+    """Whether saturation ran to its end, and no graph that it reached costs less."""
     gap: float = 0.0
-    """The share of the result's cost that a better choice could at most save."""
+    """The share of the result's cost that the rules could at most still save; 1 if unknown."""
     seconds: dict[str, float] = field(default_factory=dict)
+    extraction_gap: float = 0.0
+    """The same of the graphs in the e-graph, however far saturation got."""
 
     def copy(self) -> "Report":
         """One that shares nothing that a run changes."""
@@ -133,6 +135,11 @@ class Report:
 
 
 def proof(report: Report) -> str:
+    """What is known of the result. Only a proof has the words "proved optimal" in it."""
     if report.optimal:
         return "proved optimal"
-    return f"within {report.gap:.2%} of optimal" if report.gap < 1 else "not proved optimal"
+    if report.gap < 1:
+        return f"within {report.gap:.2%} of optimal"
+    gap = report.extraction_gap
+    best = f"within {gap:.2%} of the best found" if 0 < gap < 1 else "the best found"
+    return f"{best}; a cheaper graph may exist"

@@ -122,8 +122,8 @@ class _Search:
                 if not self.index_new_signatures(deadline):
                     break
             step = self.egraph.step(is_last)
-            if step.is_crowded and result.stop_reason is StopReason.SATURATED:
-                result.stop_reason = StopReason.LAYOUT_LIMIT
+            if step.is_crowded:
+                result.stop_reason = result.stop_reason.joined(StopReason.LAYOUT_LIMIT)
             pending = self.count_matches(step)
             if not self.joins.extend(step) and not pending and not step.changed:
                 return
@@ -206,6 +206,7 @@ class _Search:
         first_new = len(result.signatures)
         for _, values in found:
             if self.is_too_high(values, signatures):
+                result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
                 continue
             result.answered.add(rule.name)
             for (root, site), value in zip(query.placed_roots, values, strict=True):

@@ -21,6 +21,13 @@ def add(a, b):
     return OpPattern("add", a, b)
 
 
+def assert_claims_no_optimum(result):
+    fields = result.report.to_dict()
+    assert (fields["optimal"], fields["gap"]) == (False, 1)
+    for text in (str(result.report), result.to_html(), result._repr_html_()):
+        assert "optimal" not in text and "a cheaper graph may exist" in text
+
+
 def chain(x):
     x = nchw(x)
     for _ in range(30):
@@ -37,9 +44,28 @@ def chain(x):
     ],
 )
 def test_a_limit_stops_the_search_and_the_report_says_which(limits, reason):
-    report = optimized(chain, torch.randn(2, 3, 5, 4), limits=limits).report
+    result = optimized(chain, torch.randn(2, 3, 5, 4), limits=limits)
+    report = result.report
     assert (report.stop_reason, report.after.permutes) == (reason, 2)
     assert report.after.cost <= report.before.cost
+    assert_claims_no_optimum(result)
+
+
+@pytest.mark.parametrize(
+    ("limits", "reason"), [(Limits(rank=2), "rank_limit"), (Limits(layouts=0), "layout_limit")]
+)
+def test_a_limit_that_only_leaves_forms_out_is_owned_up_to(limits, reason):
+    def shuffles(t):
+        t = t.view(6, 20).t().reshape(4, 30).t()
+        return t.reshape(2, 3, 20).transpose(0, 1).reshape(30, 4).t()
+
+    example = torch.randn(120)
+    whole, cut = optimized(shuffles, example), optimized(shuffles, example, limits=limits)
+    assert (whole.report.optimal, whole.report.gap) == (True, 0)
+    assert "proved optimal" in str(whole.report)
+    assert cut.report.after.cost > whole.report.after.cost
+    assert (cut.report.stop_reason, cut.report.extraction_gap) == (reason, 0)
+    assert_claims_no_optimum(cut)
 
 
 @pytest.mark.parametrize(("rounds", "graph"), [(0, "neg(view(x, [2, 3]))"), (1, "neg(x)")])
@@ -113,7 +139,7 @@ def test_a_prolific_rule_is_stopped_and_starves_nothing_else():
     rules = ["layout", Rule("associate", add(add(x, y), z), add(x, add(y, z)))]
     inputs = torch.randn(3), torch.randn(2, 3, 5, 4)
     report = optimized(function, *inputs, rules=rules, limits=Limits(nodes=2000, seconds=8)).report
-    assert report.stopped_rules == ["associate"]
+    assert (report.stopped_rules, report.optimal, report.gap) == (["associate"], False, 1)
     assert report.after.permutes == 0
 
 

@@ -129,12 +129,13 @@ def test_a_search_that_was_cut_short_says_so():
         stop_reason=StopReason.MATCH_LIMIT,
         stopped_rules=["commute"],
         optimal=False,
-        gap=0.125,
+        gap=1.0,
+        extraction_gap=0.125,
     )
     text = re.sub("<style>.*</style>|<[^>]*>", "", report_page(report, []), flags=re.DOTALL)
-    for expected in ("∞ → 2.5 k", "0 → 1", "match limit", "commute", "within 12.50% of optimal"):
+    for expected in ("∞ → 2.5 k", "0 → 1", "match limit", "commute", "12.50% of the best found"):
         assert expected in text
-    assert "No rule changed the graph" in text
+    assert "No rule changed the graph" in text and "optimal" not in text
 
 
 def test_any_name_can_be_written_as_utf8():

@@ -40,4 +40,5 @@ def test_a_users_rule_that_never_matched_is_listed_after_all_the_built_in_ones()
 
 def test_no_bound_is_claimed_where_none_is_known():
     report = optimize(captured(torch.relu, torch.randn(3)), limits=Limits(seconds=0)).report
-    assert "not proved optimal" in str(report)
+    assert (report.optimal, report.gap, report.extraction_gap) == (False, 1, 1)
+    assert "a cheaper graph may exist" in str(report) and "optimal" not in str(report)

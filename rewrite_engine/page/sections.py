@@ -125,7 +125,7 @@ def _search(report: Report) -> Markup:
         f", with {counted(report.enodes, 'e-node')}",
         f" in {counted(report.eclasses, 'e-class', 'e-classes')}.",
         stopped if report.stopped_rules else "",
-        f" The result is {proof(report)} in that e-graph. ",
+        f" The result is {proof(report)}. ",
         tag("b", forbidden) if report.forbidden else "",
         tag("span", f"It took {sum(report.seconds.values()):.2f} s.", title=phases),
     )
