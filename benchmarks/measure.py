@@ -17,6 +17,19 @@ from torch.utils._pytree import tree_leaves
 T = TypeVar("T")
 
 _PERMUTES = {"permute", "transpose", "t", "movedim", "swapaxes", "swapdims", "numpy_T", "mT"}
+# These write only elements that they have read. The list is apart from the engine's, to check it.
+_MOVES = {
+    *_PERMUTES,
+    *("split", "split_with_sizes", "chunk", "tensor_split", "unbind", "diagonal", "unfold"),
+    *("as_strided", "cat", "concat", "stack", "roll", "flip", "repeat", "repeat_interleave"),
+    *("index", "_unsafe_index", "index_select", "gather", "embedding", "im2col", "index_put"),
+    *("scatter", "masked_scatter", "slice_scatter", "select_scatter", "pad", "constant_pad_nd"),
+    *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "clone", "_clone_dim_order", "copy"),
+}
+_RESIZES = {"slice", "select", "narrow", "expand"}
+_CASTS = {"_to", "_to_dim_order"}
+_COPY_IF_NEEDED = {"reshape", "flatten", "contiguous", "to"}
 # These keep every element where it is. A slice, an expand or a clone writes a new tensor.
 _VIEWS = {
     *("view", "_unsafe_view", "reshape", "flatten", "unflatten"),
@@ -35,6 +48,8 @@ class Counts:
     permuted_bytes: int = 0
     other_ops: int = 0
     other_bytes: int = 0
+    moved_bytes: int | None = 0
+    """Of the permutes, and the other ops that only move data. `None` in a run that lacks it."""
 
     def add(self, size: int, *, permute: bool) -> None:
         if permute:
@@ -52,8 +67,11 @@ class Outcome:
     status: Literal["ok", "wrong", "crashed"]
     counts: Counts | None = None
     seconds: float | None = None
+    """In the harness's own process, which warms contenders unequally: not to compare ours by."""
     note: str = ""
     details: dict[str, Any] = field(default_factory=dict)
+    times: dict[str, float] = field(default_factory=dict)
+    """CPU seconds "cold" and "warm", in a process of the contender's own."""
 
 
 def run(
@@ -100,7 +118,7 @@ def disagreement(
 
 
 def timed(call: Callable[[], T]) -> tuple[T, float]:
-    """The result and its CPU seconds, with nothing gained or owed from an earlier contender."""
+    """The result and its CPU seconds, with no fake tensors or garbage from an earlier call."""
     FakeTensorMode.cache_clear()
     gc.collect()
     start = time.process_time()
@@ -130,9 +148,21 @@ class _Counter(fx.Interpreter):
             self._live.add(node)
             name = _base_name(node.target)
             tensors = [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+            size = sum(tensor.nbytes for tensor in tensors)
             if tensors and name not in _VIEWS:
-                self.counts.add(sum(t.nbytes for t in tensors), permute=name in _PERMUTES)
+                self.counts.add(size, permute=name in _PERMUTES)
+            if tensors and _moves(name, self.env[node.all_input_nodes[0]], tensors[0]):
+                self.counts.moved_bytes += size
         return value
+
+
+def _moves(name: str, operand: Any, result: torch.Tensor) -> bool:
+    if name in _RESIZES:
+        # Decompositions write many that do nothing, and dropping those is no gain to boast of.
+        return result.numel() != operand.numel()
+    if name in _COPY_IF_NEEDED:
+        return result.dtype == operand.dtype and result.data_ptr() != operand.data_ptr()
+    return result.dtype == operand.dtype if name in _CASTS else name in _MOVES
 
 
 def _base_name(target: Any) -> str:

@@ -18,6 +18,11 @@ from benchmarks.edge import aten_program
 from benchmarks.measure import Counts, timed
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
+_MOVES = {
+    *("Transpose", "Split", "Concat", "Gather", "GatherElements", "GatherND", "Pad", "Tile"),
+    *("ScatterElements", "ScatterND", "DepthToSpace", "SpaceToDepth", "ReverseSequence"),
+}
+_RESIZES = {"Slice", "Expand"}
 _LEVEL = onnxruntime.GraphOptimizationLevel
 
 onnxruntime.disable_telemetry_events()
@@ -56,14 +61,22 @@ def _run(model: onnx.ModelProto, inputs: tuple[Any, ...]) -> tuple[list[Any], Co
             if node.op_type not in _VIEWS:
                 counted.append(node)
     # A value can be seen only by making it an output.
-    extra = [name for node in counted for name in node.output if name and name not in results]
+    needed = [name for node in counted for name in node.output]
+    needed += [node.input[0] for node in counted if node.op_type in _RESIZES]
+    unseen = live - {*results, *feed}
+    extra = [name for name in dict.fromkeys(needed) if name in unseen]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
     session = _session(model.SerializeToString(), _LEVEL.ORT_DISABLE_ALL)
-    values = dict(zip(results + extra, session.run(results + extra, feed), strict=True))
+    values = feed | dict(zip(results + extra, session.run(results + extra, feed), strict=True))
     counts = Counts()
     for node in counted:
         written = tree_leaves([values[name] for name in node.output if name])
-        counts.add(sum(array.nbytes for array in written), permute=node.op_type == "Transpose")
+        size = sum(array.nbytes for array in written)
+        counts.add(size, permute=node.op_type == "Transpose")
+        operand = values.get(node.input[0]) if node.op_type in _RESIZES else None
+        is_idle = operand is not None and operand.nbytes == size
+        if node.op_type in _MOVES | _RESIZES and not is_idle:
+            counts.moved_bytes += size
     return [torch.from_numpy(values[name]) for name in results], counts
 
 

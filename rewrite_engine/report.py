@@ -18,12 +18,14 @@ _LISTED = 60
 
 @dataclass
 class Census:
-    """A graph's figures. Only permutes of values that depend on an input count."""
+    """A graph's figures. Only values that depend on an input count as permuted or moved."""
 
     permutes: int = 0
     permuted_bytes: int = 0
     nodes: int = 0
     cost: float = 0.0
+    moved_bytes: int = 0
+    """Written by permutes, and by every other op that only moves data."""
 
 
 @dataclass
@@ -47,10 +49,15 @@ class RemainingPermute:
     node: str
     bytes: int
     producer: str
+    """Empty if no op on that side needs a layout; and so are `consumers`."""
     consumers: tuple[str, ...]
     source: str
     obstacle: str = ""
     """Why no rule may touch it, if that is so."""
+
+    @property
+    def has_cause(self) -> bool:
+        return bool(self.obstacle or (self.producer and self.consumers))
 
 
 @dataclass
@@ -86,6 +93,8 @@ class Report:
         for census in (fields["before"], fields["after"]):
             # JSON has no infinity, which is the cost of a graph with a forbidden node.
             census["cost"] = census["cost"] if math.isfinite(census["cost"]) else None
+        for entry, permute in zip(fields["remaining"], self.remaining, strict=True):
+            entry["has_cause"] = permute.has_cause
         return {"version": FORMAT_VERSION, **fields}
 
     def to_json(self) -> str:
@@ -93,7 +102,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{'':16}{'before':>16}{'after':>16}"]
-        for name in ("permutes", "permuted_bytes", "nodes", "cost"):
+        for name in ("permutes", "permuted_bytes", "moved_bytes", "nodes", "cost"):
             before, after = getattr(self.before, name), getattr(self.after, name)
             lines.append(f"{name.replace('_', ' '):16}{before:>16,.0f}{after:>16,.0f}")
         stopped = f" (stopped {', '.join(self.stopped_rules)})" if self.stopped_rules else ""
@@ -126,12 +135,22 @@ class Report:
         counts: Counter[str] = Counter()
         sizes: Counter[str] = Counter()
         for permute in self.remaining:
-            cause = f"between {permute.producer} and {', '.join(permute.consumers)}"
-            cause += f": {permute.obstacle}" if permute.obstacle else ""
+            before, after = sides(permute)
+            cause = f"between {before} and {after}"
+            cause += f": {note}" if (note := remark(permute)) else ""
             counts[cause] += 1
             sizes[cause] += permute.bytes
         lines = [f"{counts[c]:>5} x {c} ({size:,} bytes)" for c, size in sizes.most_common()]
         return ["", "permutes left", *lines] if lines else []
+
+
+def sides(permute: RemainingPermute) -> tuple[str, str]:
+    nothing = "no op that needs a layout"
+    return permute.producer or nothing, ", ".join(permute.consumers) or nothing
+
+
+def remark(permute: RemainingPermute) -> str:
+    return permute.obstacle if permute.has_cause else "no cause found"
 
 
 def proof(report: Report) -> str:

@@ -16,10 +16,9 @@ def counts_after(name, form, rules=None):
     assert disagreement(outputs, expected) == ""
     assert (result.report.stop_reason, result.report.optimal) == ("saturated", True)
     for census, counted in ((result.report.before, before), (result.report.after, after)):
-        assert (census.permutes, census.permuted_bytes) == (
-            counted.permutes,
-            counted.permuted_bytes,
-        )
+        for figure in ("permutes", "permuted_bytes", "moved_bytes"):
+            assert getattr(census, figure) == getattr(counted, figure), figure
+    assert [left for left in result.report.remaining if not left.has_cause] == []
     assert after.other_bytes <= before.other_bytes
     return before, after
 

@@ -1,15 +1,20 @@
 """One graph's figures for the report, before and after."""
 
+from collections.abc import Mapping
+
 from torch import fx
 
 from rewrite_engine.causes import Causes
 from rewrite_engine.frontends.fx import provenance
 from rewrite_engine.frontends.fx.emit import Emitted
 from rewrite_engine.frontends.fx.lower import Lowered
+from rewrite_engine.frontends.fx.moved import Meter
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report import RemainingPermute
 from rewrite_engine.terms import OPAQUE, Graph
+
+_LEAVES = ("placeholder", "get_attr")
 
 
 def _permutes(graph: Graph) -> list[int]:
@@ -25,7 +30,15 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) 
         sizes = [counted.nodes[index].type.nbytes for index in _permutes(counted)]
         census.permutes += len(sizes)
         census.permuted_bytes += sum(sizes)
-    causes = Causes(graph, Context(pipeline.rules, lowered.dialect))
+    old = lowered.annotated
+    meter = Meter(pipeline.rules, old.hints)
+    inputs = _inputs(lowered, lowered.graph, dict(enumerate(lowered.sources)))
+    report.before.moved_bytes += meter.moved_bytes(old.nodes, inputs, old.values, old.calls)
+    inputs = _inputs(lowered, graph, emitted.nodes)
+    report.after.moved_bytes += meter.moved_bytes(
+        emitted.graph.nodes, inputs, emitted.values, emitted.calls
+    )
+    causes = Causes(graph, Context(pipeline.rules, lowered.dialect), "permute")
     for index in _permutes(graph):
         node = graph.nodes[index]
         source = lowered.sources[node.origin]
@@ -39,6 +52,16 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) 
                 _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
             )
         )
+
+
+def _inputs(lowered: Lowered, graph: Graph, nodes: Mapping[int, fx.Node]) -> list[fx.Node]:
+    """Where the caller's data comes in: at the inputs, and in memory that is written."""
+    return [
+        fx_node
+        for index, fx_node in nodes.items()
+        if not (node := graph.nodes[index]).type.constant
+        and (fx_node.op in _LEAVES or lowered.sources[node.origin] in lowered.effects.written)
+    ]
 
 
 def _obstacle(permute: fx.Node, lowered: Lowered) -> str:

@@ -11,7 +11,7 @@ from rewrite_engine.limits import StopReason
 from rewrite_engine.page.changes import Region, Rewrite, Side, grouped_regions, thinned
 from rewrite_engine.page.drawing import draw
 from rewrite_engine.page.markup import Markup, counted, joined, scaled, size, tag
-from rewrite_engine.report import RemainingPermute, Report, RuleReport, proof
+from rewrite_engine.report import RemainingPermute, Report, RuleReport, proof, remark, sides
 
 PAGE_KINDS = 24
 FRAGMENT_KINDS = 2
@@ -82,6 +82,7 @@ def _figures(report: Report) -> Markup:
         "div.figures",
         _figure("Permutes", before.permutes, after.permutes, "{:,}".format),
         _figure("Permuted bytes", before.permuted_bytes, after.permuted_bytes, size),
+        _figure("Moved bytes", before.moved_bytes, after.moved_bytes, size),
         _figure("Nodes", before.nodes, after.nodes, "{:,}".format),
         _figure("Estimated cost", before.cost, after.cost, _cost),
     )
@@ -194,8 +195,10 @@ def _remaining(permutes: list[RemainingPermute], limit: int | None) -> Markup:
         )
     ranked = sorted(groups.values(), key=lambda group: -sum(p.bytes for p in group))
     headings = ("Permutes", "Bytes", "Producer", "Consumers", "Source")
+    note = "Each lies between an op that makes one layout and ops that need another"
+    uncaused = sum(not permute.has_cause for permute in permutes)
     return joined(
-        _note("Each lies between an op that makes one layout and ops that need another."),
+        _note(f"{note}, but for {uncaused:,} with no cause found." if uncaused else f"{note}."),
         _table(headings, map(_remaining_row, ranked[:limit]), numbers=["Bytes"]),
         _left_out(len(ranked), limit, "place"),
     )
@@ -204,7 +207,8 @@ def _remaining(permutes: list[RemainingPermute], limit: int | None) -> Markup:
 def _remaining_row(group: list[RemainingPermute]) -> Markup:
     first, total = group[0], sum(permute.bytes for permute in group)
     nodes = tag("code", first.node)
-    obstacle = tag("div.quiet", first.obstacle) if first.obstacle else ""
+    producer, consumers = sides(first)
+    note = tag("div.quiet", remark(first)) if remark(first) else ""
     if len(group) > 1:
         each = [tag("li", tag("code", p.node), tag("span.quiet", size(p.bytes))) for p in group]
         nodes = tag("details", tag("summary", counted(len(group), "permute")), tag("ul", *each))
@@ -212,8 +216,8 @@ def _remaining_row(group: list[RemainingPermute]) -> Markup:
         "tr",
         tag("td.nodes", nodes),
         tag("td.number", size(total), title=counted(total, "byte")),
-        tag("td", tag("code", first.producer)),
-        tag("td", tag("code", ", ".join(first.consumers)), obstacle),
+        tag("td", tag("code" if first.producer else "i", producer)),
+        tag("td", tag("code" if first.consumers else "i", consumers), note),
         _source(first.source),
     )
 
