@@ -47,9 +47,10 @@ def permutes(
         Path | None, typer.Option(exists=True, dir_okay=False, help="An earlier run's JSON.")
     ] = None,
     brief: Annotated[bool, typer.Option(help="Leave out the table of details.")] = False,
+    speed: Annotated[bool, typer.Option(help="Time main and sweep, cold and warm.")] = True,
     out: Out = _RESULTS / "permutes.json",
 ) -> None:
-    """Permutes left and time taken, against ExecuTorch and ONNX Runtime."""
+    """Permutes left, bytes moved and time taken, against ExecuTorch and ONNX Runtime."""
     prefer_peer_release()
     settle()
     from benchmarks import permutes, results
@@ -58,7 +59,7 @@ def permutes(
         rows = permutes.select_rows(_split(suite), _split(model))
         names = permutes.select_contenders(_split(contender), peers)
         earlier = results.read_rows(compare) if compare else None
-    raise typer.Exit(0 if permutes.main(rows, names, out, earlier, brief) else 1)
+    raise typer.Exit(0 if permutes.main(rows, names, out, earlier, brief, speed) else 1)
 
 
 @app.command()

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.export import ExportedProgram
 
-from benchmarks import models, ours
+from benchmarks import models, ours, speed
 from benchmarks.measure import (
     QUANTIZED_TOLERANCE,
     Counts,
@@ -24,6 +24,7 @@ PEERS = (*PIPELINES, "onnxruntime")
 # Not a contender of its own: it adds the count of Python calls without the index to "ours".
 UNINDEXED = "unindexed"
 NAMES = (*OURS, UNINDEXED, *PEERS)
+_RULES = {"ours": ours.DEFAULT, "ours+matmul": ours.WITH_MATMUL}
 
 
 @dataclass
@@ -65,6 +66,22 @@ def compete(case: Case, names: Iterable[str]) -> dict[str, Outcome]:
     return outcomes
 
 
+def add_times(row: models.Row, outcomes: dict[str, Outcome]) -> None:
+    """Times our rule sets and ExecuTorch's best pipeline, one after another and all alike."""
+    timed = {name: partial(speed.prepare_ours, rules) for name, rules in _RULES.items()}
+    if best := best_pipeline(outcomes):
+        timed[best] = partial(speed.prepare_executorch, best.removeprefix("et-"))
+    for name, prepare in timed.items():
+        if (outcome := outcomes.get(name)) and outcome.status == "ok":
+            found = speed.cold_and_warm(prepare, models.cache_path(*row))
+            if "error" in found:
+                outcome.note = f"the timed run crashed: {found['error']}"
+                # The peer keeps its counts, or its crash would lower the bar for our bytes.
+                outcome.status = "ok" if name in PEERS else "crashed"
+            else:
+                outcome.times = found
+
+
 def best_pipeline(outcomes: dict[str, Outcome]) -> str | None:
     """ExecuTorch's correct pipeline with the fewest bytes; of equals, the fastest."""
 
@@ -77,7 +94,7 @@ def best_pipeline(outcomes: dict[str, Outcome]) -> str | None:
 
 
 def _ours(rules: tuple[str, ...], case: Case) -> Outcome:
-    # The peer folds no constants, so the timed call does not either. It goes first, to be cold.
+    # Cold and warm times are of a call that folds no constants, so its result is checked too.
     unfolded, seconds = timed(partial(ours.optimize, case.program(), rules, fold_constants=False))
     result = ours.optimize(case.program(), rules)
     outcome = case.judge(*run(result.model, case.inputs), seconds)
@@ -117,8 +134,7 @@ def _onnxruntime(case: Case) -> Outcome:
 
 
 _CONTENDERS: dict[str, Callable[[Case], Outcome]] = {
-    "ours": partial(_ours, ours.DEFAULT),
-    "ours+matmul": partial(_ours, ours.WITH_MATMUL),
+    **{name: partial(_ours, rules) for name, rules in _RULES.items()},
     "greedy": _greedy,
     **{name: partial(_executorch, name.removeprefix("et-")) for name in PIPELINES},
     "onnxruntime": _onnxruntime,

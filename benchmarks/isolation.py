@@ -26,10 +26,10 @@ def settle() -> None:
 
 
 def isolated(
-    probe: Callable[..., dict[str, Any]], *args: Any, timeout: float = 900
+    probe: Callable[..., dict[str, Any]], *args: Any, timeout: float = 900, start: str = "spawn"
 ) -> dict[str, Any]:
     """What `probe(*args)` returns in a fresh interpreter, or `{"error": why}`."""
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context(start)
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_serve, args=(sender, probe, args))
     process.start()
@@ -37,7 +37,10 @@ def isolated(
     try:
         if not receiver.poll(timeout):
             return {"error": f"no result after {timeout:g} s"}
-        return receiver.recv()
+        result = receiver.recv()
+        # Killed at once, it would leave its semaphores behind.
+        process.join(1)
+        return result
     except EOFError:
         process.join()
         return {"error": f"the process died with status {process.exitcode}"}

@@ -51,6 +51,7 @@ def details(result: Any) -> dict[str, Any]:
                 "bytes": left.bytes,
                 "producer": left.producer,
                 "consumers": list(left.consumers),
+                "has_cause": left.has_cause,
             }
             for left in report.remaining
         ],

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks import contenders, display, models, tables
-from benchmarks.contenders import Case, compete
+from benchmarks import contenders, display, models, summary, tables
+from benchmarks.contenders import Case, add_times, compete
 from benchmarks.measure import Outcome, describe
 from benchmarks.results import RowResult, write_json
-from benchmarks.targets import verdicts
+from benchmarks.targets import MEAN_RATIO, verdicts
 
 _GROUPS = {"executorch": contenders.PIPELINES}
 
@@ -37,7 +37,7 @@ def select_contenders(asked: Sequence[str], peers: bool) -> list[str]:
     return [n for n in contenders.NAMES if n in chosen and (peers or n not in contenders.PEERS)]
 
 
-def measure(rows: list[tuple[str, models.Row]], names: list[str]) -> list[RowResult]:
+def measure(rows: list[tuple[str, models.Row]], names: list[str], speed: bool) -> list[RowResult]:
     compete(Case.of(models.WARM_UP), names)
     results = []
     for suite, row in display.track(rows, lambda item: " ".join(item[1])):
@@ -51,6 +51,9 @@ def measure(rows: list[tuple[str, models.Row]], names: list[str]) -> list[RowRes
             gc.freeze()
             outcomes = compete(case, names)
             gc.unfreeze()
+            # The other suites are of graphs too small, or too unlike a model, to be worth timing.
+            if speed and suite in MEAN_RATIO:
+                add_times(row, outcomes)
         results.append(RowResult(suite, *row, outcomes))
     return results
 
@@ -61,30 +64,30 @@ def main(
     out: Path,
     earlier: list[RowResult] | None,
     brief: bool,
+    speed: bool,
 ) -> bool:
     """Run and report. False if one of our results is wrong or crashed."""
     from benchmarks.plot import plot
 
     environment = display.environment()
-    results = measure(rows, names)
+    results = measure(rows, names, speed)
     judged = list(verdicts(results))
     write_json(out, {"environment": environment, "targets": judged, "rows": results})
     plot(results, out.with_suffix(".png"))
+    shown = summary.summary(results)
+    out.with_suffix(".md").write_text("\n".join(map(summary.markdown, shown)))
 
     if not brief:
         display.show(tables.details(results))
-    for suite in dict.fromkeys(result.suite for result in results):
-        in_suite = [result for result in results if result.suite == suite]
-        display.show(tables.overview(in_suite))
-        if (phases := tables.phases(in_suite)).row_count:
-            display.show(phases)
+    for content in shown:
+        display.show(content)
     if earlier is not None:
         display.show(tables.comparison(results, earlier))
     for line in tables.notes(results):
         display.console.print(line, soft_wrap=True)
     for verdict in judged:
         display.show_verdict(verdict.target, verdict.met, verdict.evidence)
-    display.console.print(f"Wrote {out} and {out.with_suffix('.png')}", soft_wrap=True)
+    display.console.print(f"Wrote {out}, with a .md and a .png beside it", soft_wrap=True)
     return all(
         outcome.status == "ok"
         for result in results

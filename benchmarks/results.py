@@ -29,6 +29,11 @@ class RowResult:
         return self.outcomes["input"] if ran else None
 
 
+def by_suite(results: list[RowResult]) -> dict[str, list[RowResult]]:
+    suites = dict.fromkeys(result.suite for result in results)
+    return {suite: [result for result in results if result.suite == suite] for suite in suites}
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(content, indent=1, default=asdict) + "\n")
@@ -36,7 +41,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 def read_rows(path: Path) -> list[RowResult]:
     def outcome(fields: dict[str, Any]) -> Outcome:
-        return Outcome(**fields | {"counts": fields["counts"] and Counts(**fields["counts"])})
+        counts = fields["counts"] and Counts(**{"moved_bytes": None} | fields["counts"])
+        return Outcome(**fields | {"counts": counts})
 
     return [
         RowResult(**row | {"outcomes": {k: outcome(v) for k, v in row["outcomes"].items()}})

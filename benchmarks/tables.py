@@ -1,5 +1,7 @@
 """The permute benchmark's results as tables."""
 
+from collections.abc import Callable
+from dataclasses import astuple, replace
 from statistics import fmean
 
 from rich.markup import escape
@@ -7,7 +9,7 @@ from rich.table import Table
 
 from benchmarks.contenders import best_pipeline
 from benchmarks.display import table
-from benchmarks.measure import Outcome
+from benchmarks.measure import Counts, Outcome
 from benchmarks.results import RowResult
 
 
@@ -16,7 +18,7 @@ def details(rows: list[RowResult]) -> Table:
     result = table(
         "Each contender (* ExecuTorch's best)",
         ("row", "contender", "outputs"),
-        ("permutes", "bytes", "other ops", "other bytes", "CPU s"),
+        ("permutes", "bytes", "other ops", "other bytes", "moved bytes", "cold s", "warm s"),
         ("matches", "kept", "calls", "unindexed", "e-nodes", "gap"),
     )
     for row in rows:
@@ -25,23 +27,6 @@ def details(rows: list[RowResult]) -> Table:
             label = row.label if name == "input" else ""
             result.add_row(label, name + "*" * (name == best), *_cells(outcome))
         result.add_section()
-    return result
-
-
-def overview(rows: list[RowResult]) -> Table:
-    """Permutes and their bytes, with the contenders side by side."""
-    columns = [side_by_side(row) for row in rows]
-    names = list(dict.fromkeys(name for column in columns for name in column))
-    result = table(f"{rows[0].suite}: permutes (bytes)", ("row",), names)
-    for row, outcomes in zip(rows, columns, strict=True):
-        result.add_row(row.label, *(_brief(outcomes.get(name)) for name in names))
-    result.add_section()
-    totals = []
-    for name in names:
-        counts = [c[name].counts for c in columns if name in c and c[name].status == "ok"]
-        partial = "" if len(counts) == len(rows) else f" in {len(counts)} rows"
-        totals.append(f"{sum(c.permutes for c in counts)}{partial}")
-    result.add_row("permutes in all", *totals)
     return result
 
 
@@ -66,7 +51,7 @@ def comparison(rows: list[RowResult], earlier: list[RowResult]) -> Table:
     result = table(
         "Changes since the earlier run",
         ("row", "contender"),
-        ("permutes (bytes) before", "now", "other bytes", "CPU time"),
+        ("permutes (bytes) before", "now", "other bytes", "moved bytes", "CPU time"),
     )
     shared = 0
     for row in rows:
@@ -75,10 +60,12 @@ def comparison(rows: list[RowResult], earlier: list[RowResult]) -> Table:
                 continue
             shared += 1
             time = new.seconds / old.seconds if new.seconds and old.seconds else 1.0
-            if (old.status, old.counts) != (new.status, new.counts) or not 0.8 <= time <= 1.25:
-                counted = old.counts and new.counts
-                other = f"{new.counts.other_bytes - old.counts.other_bytes:+,}" if counted else ""
-                result.add_row(row.label, name, _brief(old), _brief(new), other, f"×{time:.2f}")
+            counts = new.counts
+            if counts and old.counts and old.counts.moved_bytes is None:
+                counts = replace(counts, moved_bytes=None)
+            if (old.status, old.counts) != (new.status, counts) or not 0.8 <= time <= 1.25:
+                growth = [_growth(old, new, figure) for figure in ("other_bytes", "moved_bytes")]
+                result.add_row(row.label, name, _brief(old), _brief(new), *growth, f"×{time:.2f}")
     result.caption = f"{result.row_count} of {shared} shared results changed"
     return result
 
@@ -105,22 +92,32 @@ def side_by_side(row: RowResult) -> dict[str, Outcome]:
     }
 
 
-def _brief(outcome: Outcome | None) -> str:
+def cell(outcome: Outcome | None, show: Callable[[Counts], str]) -> str:
     if outcome is None:
         return ""
     if outcome.status != "ok":
         return f"[red]{outcome.status.upper()}[/]"
-    return f"{outcome.counts.permutes} ({outcome.counts.permuted_bytes:,})"
+    return show(outcome.counts)
+
+
+def _brief(outcome: Outcome) -> str:
+    return cell(outcome, lambda counts: f"{counts.permutes} ({counts.permuted_bytes:,})")
+
+
+def _growth(old: Outcome, new: Outcome, figure: str) -> str:
+    before, now = (getattr(outcome.counts, figure, None) for outcome in (old, new))
+    return "" if before is None or now is None else f"{now - before:+,}"
 
 
 def _cells(outcome: Outcome) -> list[str]:
     status = "agree" if outcome.status == "ok" else _brief(outcome)
     if outcome.counts is None:
         return [status]
-    cells = [status, *(f"{count:,}" for count in vars(outcome.counts).values())]
-    cells.append("" if outcome.seconds is None else f"{outcome.seconds:.3f}")
+    cells = [status, *(f"{count:,}" for count in astuple(outcome.counts))]
+    cells += [f"{outcome.times[state]:.3f}" if outcome.times else "" for state in ("cold", "warm")]
     if found := outcome.details:
         keys = ("matches", "kept", "python_calls", "python_calls_unindexed", "enodes")
         cells += [f"{found[key]:,}" if key in found else "" for key in keys]
-        cells.append("optimal" if found["optimal"] else f"{found['gap']:.2%}")
+        gap = f"{found['gap']:.2%}" if found["gap"] < 1 else "unknown"
+        cells.append("optimal" if found["optimal"] else gap)
     return cells

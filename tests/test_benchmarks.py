@@ -1,17 +1,31 @@
 """The harness must count truly and must never pass off a wrong result as a good one."""
 
 import os
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from benchmarks import contenders, large_graphs, models, ours, permutes, results, scaling, tables
+from benchmarks import (
+    contenders,
+    large_graphs,
+    models,
+    ours,
+    permutes,
+    results,
+    scaling,
+    speed,
+    summary,
+    tables,
+)
 from benchmarks.isolation import isolated
 from benchmarks.measure import Counts, Outcome, disagreement, run
 from benchmarks.results import RowResult
 from benchmarks.targets import verdicts
 from benchmarks.weights import randomize
+from rewrite_engine import Limits, optimize
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +46,9 @@ def test_only_ops_on_inputs_are_counted():
 
     inputs = (torch.randn(2, 3),)
     _, counts = run(torch.export.export(Model(), inputs), inputs)
-    assert counts == Counts(permutes=1, permuted_bytes=24, other_ops=2, other_bytes=120)
+    assert counts == Counts(
+        permutes=1, permuted_bytes=24, other_ops=2, other_bytes=120, moved_bytes=24
+    )
 
 
 def test_agreement_is_relative_to_the_scale_of_the_output():
@@ -91,14 +107,15 @@ def test_wrong_and_crashed_results_are_shown_as_such(case, monkeypatch):
     assert outcomes["ours"] == Outcome("crashed", note="RecursionError: too deep")
 
 
-def outcome(size, other=100, seconds=1.0, status="ok"):
-    details = {"optimal": True, "remaining": []}
-    return Outcome(status, Counts(1, size, 1, other), seconds, details=details)
+def outcome(size, other=100, seconds=1.0, status="ok", moved=1000):
+    details = {"optimal": True, "remaining": [{"has_cause": True}]}
+    times = {"cold": seconds + 1, "warm": seconds}
+    return Outcome(status, Counts(1, size, 1, other, moved), seconds, details=details, times=times)
 
 
-def row(mine, suite="main"):
+def row(mine, name="model"):
     outcomes = {"input": outcome(2000), "et-remove": outcome(1000, seconds=4.0)}
-    return RowResult(suite, "model", "native", outcomes | {"ours": mine, "ours+matmul": mine})
+    return RowResult("main", name, "native", outcomes | {"ours": mine, "ours+matmul": mine})
 
 
 def test_the_peer_figure_is_the_best_correct_pipeline():
@@ -113,12 +130,12 @@ def test_the_peer_figure_is_the_best_correct_pipeline():
 @pytest.mark.parametrize(
     ("mine", "met"),
     [
-        (outcome(600), [True, True, True, True]),
-        (outcome(700), [True, False, True, True]),
-        (outcome(1001, seconds=2.0), [False, False, False, True]),
-        (outcome(0, other=111), [False, False, True, True]),
-        (outcome(0, status="wrong"), [False, False, False, False]),
-        (Outcome("crashed"), [False, False, False, False]),
+        (outcome(600), [True, True, True, True, True]),
+        (outcome(700), [True, False, True, True, True]),
+        (outcome(1001, seconds=2.0), [False, False, True, False, True]),
+        (outcome(0, other=111), [False, False, True, True, True]),
+        (outcome(0, status="wrong"), [False] * 5),
+        (Outcome("crashed"), [False] * 5),
     ],
 )
 def test_targets(mine, met):
@@ -131,9 +148,61 @@ def test_one_row_at_zero_cannot_carry_the_mean():
     assert mean.evidence.startswith("0.631")
 
 
-def test_a_permute_without_a_cause_fails_the_sweep():
-    (sweep,) = [v for v in verdicts([row(outcome(1), "sweep")]) if "cause" in v.target]
-    assert not sweep.met
+def test_the_means_show_what_one_model_carries_and_what_still_moves():
+    rows = [*[row(outcome(0, moved=500), "lucky")] * 2, *(row(outcome(1000), n) for n in "abc")]
+    rows[-1].outcomes["ours"] = outcome(1000, moved=2000)
+    lines = summary.markdown(summary.means(rows)).splitlines()
+    assert lines[2:] == [
+        "| Suite | Bytes | Figure | `layout` | `layout`, `matmul` |",
+        "|---|---|---|--:|--:|",
+        "| main | permuted | Mean | 0.40 | 0.40 |",
+        "| main | permuted | Mean without the best model | 1.00 (lucky) | 1.00 (lucky) |",
+        "| main | permuted | Median | 1.00 | 1.00 |",
+        "| main | permuted | Rows above 1 | 0 of 5 | 0 of 5 |",
+        "| main | moved | Mean | 0.87 | 0.76 |",
+        "| main | moved | Mean without the best model | 1.26 (lucky) | 1.00 (lucky) |",
+        "| main | moved | Median | 1.00 | 1.00 |",
+        "| main | moved | Rows above 1 | 1 of 5 | 0 of 5 |",
+    ]
+
+
+def test_cold_is_compared_with_cold_and_warm_with_warm():
+    text = summary.markdown(summary.speed_ups([row(outcome(1))]))
+    assert "| main: all 1 rows | 2.50 | 4.00 | 2.50 | 4.00 |" in text
+
+
+def test_cold_is_the_first_call_and_each_call_gets_a_fresh_program(monkeypatch):
+    # A program here is the seconds that a call on it takes, by a clock that only this test moves.
+    spent = []
+    monkeypatch.setattr(speed, "time", SimpleNamespace(process_time=lambda: sum(spent)))
+
+    def prepare(program):
+        spent.append(100)
+        return partial(spent.append, program)
+
+    assert speed.time_calls(prepare, iter([1, 3, 2]).__next__) == {"cold": 1, "warm": 2}
+
+
+def test_both_sides_are_timed_in_one_way(case, monkeypatch):
+    def here(prepare, path):
+        return {"changed": prepare(case.program())() is not None, "path": path}
+
+    monkeypatch.setattr(speed, "cold_and_warm", here)
+    outcomes = {"ours": outcome(1), "et-remove": outcome(1), "et-both": outcome(2)}
+    contenders.add_times(case.row, outcomes)
+    expected = {"changed": True, "path": models.cache_path(*case.row)}
+    assert [name for name, o in outcomes.items() if o.times == expected] == ["ours", "et-remove"]
+
+
+@pytest.mark.parametrize(("limits", "met"), [(None, True), (Limits(iterations=0), False)])
+def test_a_permute_without_a_cause_misses_the_target(case, limits, met, monkeypatch):
+    monkeypatch.setattr(
+        "rewrite_engine.optimize", lambda *a, **k: optimize(*a, **k | {"limits": limits})
+    )
+    outcomes = contenders.compete(case, ["ours"])
+    (causes,) = verdicts([RowResult("main", *case.row, outcomes)])
+    assert (outcomes["ours"].status, causes.met) == ("ok", met)
+    assert ("explains" in causes.evidence) != met
 
 
 def test_results_survive_json_and_compare(tmp_path):
