@@ -5,7 +5,7 @@ from graphs import captured
 
 from rewrite_engine import Limits
 from rewrite_engine.api import new_pipeline
-from rewrite_engine.frontends.fx.lower import Boundary
+from rewrite_engine.frontends.fx.boundary import Boundary
 from rewrite_engine.frontends.fx.rewriting import rewrite
 from rewrite_engine.frontends.graph_module import annotate_module
 
