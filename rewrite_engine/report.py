@@ -7,7 +7,7 @@ import math
 import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from rewrite_engine.limits import StopReason
 
@@ -40,6 +40,9 @@ class RuleReport:
         if self.kept:
             return "kept"
         return "matched, not chosen" if self.matches else "never matched"
+
+
+_Counts = TypeVar("_Counts", Census, RuleReport)
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,21 @@ class Report:
         fields["rules"] = {name: RuleReport(**vars(rule)) for name, rule in self.rules.items()}
         return Report(**fields)
 
-    def copy(self) -> "Report":
-        """One that shares nothing that a run changes."""
-        fields = {name: copy.copy(value) for name, value in vars(self).items()}
-        fields["rules"] = {name: RuleReport(**vars(rule)) for name, rule in self.rules.items()}
-        return Report(**fields)
+    def __add__(self, other: "Report") -> "Report":
+        """The report of two graphs, or of two methods, taken together."""
+        total = self.copy()
+        total.before, total.after = _sum(self.before, other.before), _sum(self.after, other.after)
+        for name, rule in other.rules.items():
+            total.rules[name] = _sum(total.rules.get(name, RuleReport()), rule)
+        for name in ("remaining", "forbidden", "enodes", "eclasses", "iterations", "stopped_rules"):
+            setattr(total, name, getattr(self, name) + getattr(other, name))
+        for name, seconds in other.seconds.items():
+            total.seconds[name] = total.seconds.get(name, 0.0) + seconds
+        total.stop_reason = self.stop_reason.joined(other.stop_reason)
+        total.optimal = self.optimal and other.optimal
+        total.gap = max(self.gap, other.gap)
+        total.extraction_gap = max(self.extraction_gap, other.extraction_gap)
+        return total
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
@@ -157,6 +170,10 @@ def sides(permute: RemainingPermute) -> tuple[str, str]:
 
 def remark(permute: RemainingPermute) -> str:
     return permute.obstacle if permute.has_cause else "no cause found"
+
+
+def _sum(a: _Counts, b: _Counts) -> _Counts:
+    return type(a)(**{name: value + getattr(b, name) for name, value in vars(a).items()})
 
 
 def proof(report: Report) -> str:

@@ -39,14 +39,14 @@ class Call(NamedTuple):
 
     @property
     def tensors(self):
-        return _tensors((self.args, self.kwargs))
+        return tensors_of((self.args, self.kwargs))
 
     def __str__(self):
         shown = pytree.tree_map_only(torch.Tensor, lambda t: f"{t.dtype}{list(t.shape)}", self[1:])
         return f"{self.op}{shown}"
 
 
-def _tensors(tree):
+def tensors_of(tree):
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
@@ -60,10 +60,10 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         if schemas.name_of(op) == self.name and op not in _CUT_BY_A_TENSOR:
-            tensors = _tensors((args, kwargs, result))
+            tensors = tensors_of((args, kwargs, result))
             arguments = schemas.bind(schemas.parameters(op), args, kwargs)
             is_plain = all(t.layout == torch.strided and t.numel() < MAX_ELEMENTS for t in tensors)
-            if is_plain and _tensors(result) and is_pure(op, arguments):
+            if is_plain and tensors_of(result) and is_pure(op, arguments):
                 self.calls.append(Call(op, args, kwargs))
         return result
 
@@ -163,7 +163,7 @@ class Case(NamedTuple):
 def cases_of(name, seed=0):
     cases = []
     for call in calls_of(name):
-        results = _tensors(call.op(*call.args, **call.kwargs))
+        results = tensors_of(call.op(*call.args, **call.kwargs))
         subjects = [] if name.startswith("new_") else list(enumerate(call.tensors))
         for position, tensor in subjects or [(None, results[0])]:
             cases += [Case(call, position, change) for change in _changes(tensor.shape)]
@@ -192,7 +192,7 @@ def _module(case):
 
     node = graph.call_function(op, *pytree.tree_map_only(torch.Tensor, node_for, (args, kwargs)))
     results, outputs, free = op(*args, **kwargs), [], []
-    for index, result in enumerate(_tensors(results)):
+    for index, result in enumerate(tensors_of(results)):
         output = node if result is results else graph.call_function(operator.getitem, (node, index))
         if change.fits(result.shape):
             output = change.add(graph, output, result.shape, is_undone=True)

@@ -39,7 +39,8 @@ def _operand(call: Call, graph: Annotated) -> list[torch.Tensor]:
 
 def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
     (operand,) = _operand(call, graph)
-    sizes = [size.node for size in operand.shape if isinstance(size, torch.SymInt)]
+    shape: list[Any] = [*operand.shape]
+    sizes = [size.node for size in shape if isinstance(size, torch.SymInt)]
     for size in sizes:
         for symbol in size.expr.free_symbols:
             # An exported module checks a lower bound only if it is above 2.
@@ -57,8 +58,8 @@ def _shapes_at_one(node: fx.Node, call: Call, graph: Annotated, symbol: Any) -> 
     def number(size: Any) -> Any:
         if not isinstance(size, torch.SymInt):
             return size
-        expression = size.node.expr.xreplace({symbol: sympy.S.One})
-        return int(size.node.shape_env.optimization_hint(expression))
+        shapes: Any = size.node.shape_env
+        return int(size.node.expr.xreplace({**shapes.backed_var_to_val, symbol: sympy.S.One}))
 
     def stand_in(source: fx.Node) -> Any:
         value = graph.values[source]

@@ -248,7 +248,7 @@ class _Lowering:
             return type
         # A runtime's kernels need the dim orders of their operands to agree.
         is_plain = all(map(fakes.has_default_dim_order, value if type.items else [value]))
-        order = node.kwargs.get("dim_order") or ()
+        order: Any = node.kwargs.get("dim_order") or ()
         return type if is_plain and sorted(order) == list(order) else UNKNOWN
 
     def _leaf(self, node: fx.Node, type: Type) -> int:

@@ -76,8 +76,10 @@ class _Outputs:
     def _is_mirror(self, slot: int) -> bool:
         """Whether it is a view for just the strides that it was one for, and of the same inputs."""
         before, after = self.before[slot], self.after[slot]
-        leaves = {self.builder.sources.get(leaf) for leaf in _leaves(after)}
-        return leaves == _leaves(before) and [*after.forks.values()] == [*before.forks.values()]
+        # A graph may read one attribute through several nodes.
+        now = {self.builder.sources.get(leaf, leaf).target for leaf in _leaves(after)}
+        is_same = now == {leaf.target for leaf in _leaves(before)}
+        return is_same and [*after.forks.values()] == [*before.forks.values()]
 
     def _needs_own_memory(self, slot: int) -> bool:
         before, after, is_mirror = self.before[slot], self.after[slot], self._is_mirror(slot)

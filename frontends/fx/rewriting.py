@@ -58,12 +58,10 @@ def rewrite(annotated: Annotated, boundary: Boundary, pipeline: Pipeline) -> Rew
     for attempts_left in reversed(range(_ATTEMPTS)):
         with fakes.for_real():
             result = _attempt(annotated, boundary, pipeline, held)
-        more = _to_hold(result.emitted.objections, result.lowered.held)
-        if not result.emitted.objections or held.keys() >= set(annotated.nodes):
+        if not (objections := result.emitted.objections) or annotated.nodes[-1] in held:
             break
-        if not more or attempts_left == 1:
-            more = dict.fromkeys(annotated.nodes, result.emitted.objections[0].reason)
-        held = more | held
+        more = _to_hold(objections, result.lowered.held) if attempts_left > 1 else {}
+        held = (more or dict.fromkeys(annotated.nodes, objections[0].reason)) | held
         pipeline.roll_back(mark)
     with pipeline.phase("emit"):
         count(result.lowered, result.graph, result.emitted, pipeline)
@@ -92,7 +90,8 @@ def _attempt(
     with pipeline.phase("emit"):
         folding = fold(graph, lowered) if boundary.folds_constants else Folding()
         result = Rewritten(lowered, graph, emit(graph, lowered, boundary, folding, before - after))
-        if math.isclose(after, before) and _is_no_gain(result, pipeline):
+        is_all_held = annotated.nodes[-1] in held
+        if is_all_held or (math.isclose(after, before) and _is_no_gain(result, pipeline)):
             emitted = emit(lowered.graph, lowered, boundary, Folding(), 0)
             result = Rewritten(lowered, lowered.graph, emitted)
     return result
