@@ -8,6 +8,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError, OptionError
@@ -60,11 +61,20 @@ def export(module: nn.Module, examples: Inputs | None) -> ExportedProgram:
     # Export takes one tensor that is passed twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, _own_tensor, tuple(examples))
     try:
-        return torch.export.export(module, args, kwargs)
+        with _KeepingContiguous():
+            return torch.export.export(module, args, kwargs)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         message = f"{type(module).__name__} cannot be exported with these example inputs: {reason}"
         raise ModelError(message) from error
+
+
+class _KeepingContiguous(TorchFunctionMode):
+    """Export records no `contiguous` of a tensor that already is, though the next may not be."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_method = func is torch.Tensor.contiguous
+        return (torch.ops.aten.contiguous.default if is_method else func)(*args, **kwargs or {})
 
 
 def _own_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,7 +23,16 @@ aten = torch.ops.aten
 _LARGEST = 5000
 _SAMPLES = 30
 # These give memory that nothing was written to, or read past an operand that is not as sampled.
-_UNDEFINED = ("empty", "resize", "as_strided", "set_", "_reshape_alias", "_embedding_bag", "mkldnn")
+_UNDEFINED = (
+    "empty",
+    "resize",
+    "as_strided",
+    "set_",
+    "_reshape_alias",
+    "_embedding_bag",
+    "mkldnn",
+    "zerotensor",
+)
 
 
 class _Recorder(TorchDispatchMode):

@@ -14,7 +14,7 @@ from rewrite_engine.frontends.fx import axes
 pytestmark = pytest.mark.fuzz
 
 IS_LONG = "FUZZ_EXAMPLES" in os.environ
-INFOS = {info.full_name: info for info in op_db if info.supported_dtypes("cpu")}
+INFOS = {info.full_name: info for info in op_db if "jiterator" not in info.name}
 CHOSEN = sorted(INFOS) if IS_LONG else Random(0).sample(sorted(INFOS), 12)
 CALLS_PER_OP = 4 if IS_LONG else 1
 

@@ -12,6 +12,7 @@ from rewrite_engine.frontends.fx.builder import Builder, Style
 from rewrite_engine.frontends.fx.dialect import target_of
 from rewrite_engine.frontends.fx.needs import Need
 from rewrite_engine.frontends.fx.symbols import UNKNOWN
+from rewrite_engine.language.evaluate import Context
 from rewrite_engine.terms import OPAQUE, Graph, Node
 
 _SEEN = "a later op sees its strides"
@@ -26,6 +27,7 @@ class CallEmitter:
         self.builder = builder
         self.lowered = builder.lowered
         self.old_values = self.lowered.annotated.values
+        self.context = Context(self.lowered.dialect.rules, self.lowered.dialect)
         self.broken = provenance.broken_calls(graph, self.lowered, folded)
         self.users = graph.users() if self.lowered.effects.functional else []
 
@@ -100,37 +102,43 @@ class CallEmitter:
     def _need(self, node: Node, source: fx.Node) -> Need:
         if self.builder.style is Style.EDGE:
             return Need.ANY
-        rules = self.lowered.dialect.rules
         if node.op.variant == OPAQUE:
-            return needs.need_of_node(source, self.lowered.annotated, self.lowered.effects, rules)
-        return Need.ANY if node.op.name == "getitem" else needs.need_of(target_of(node.op), rules)
+            return needs.need_of_node(source, self.lowered, self.context)
+        is_item = node.op.name == "getitem"
+        return Need.ANY if is_item else needs.need_of(target_of(node.op), self.context)
 
     def _meeting(self, need: Need, new: fx.Node, old: fx.Node, is_new_op: bool = False) -> fx.Node:
         """`new`, or a copy of it that has the strides that are needed."""
-        builder = self.builder
-        if need is Need.ANY or not fakes.is_strided(builder.values[new]):
+        builder, effects, value = self.builder, self.lowered.effects, self.builder.values[new]
+        if need is Need.ANY or not fakes.is_strided(value):
             return new
-        is_exact = need in (Need.ALIGNED, Need.EXACT)
-        is_as_before = not is_new_op and builder.is_as_before(new, old, is_exact)
+        if need is Need.EXACT:
+            return self._as_it_was(new, old)
+        # Written memory must be the tensor itself. What makes it has kept its strides.
+        if old in effects.written or old in effects.exposed:
+            return new
+        was_contiguous = self.lowered.strides.is_contiguous(old)
+        if need is Need.UNKNOWN and was_contiguous and fakes.is_either_format(value):
+            need = Need.ALIGNED
+        is_as_before = not is_new_op and builder.is_as_before(new, old, need is Need.ALIGNED)
         if need is Need.ALIGNED:
-            value = builder.values[new]
             is_packed = builder.strides.is_contiguous(new) and fakes.is_packed(value)
             is_in_place = is_as_before and fakes.same_place(value, self.old_values[old])
-            is_written = old in self.lowered.effects.written
-            return new if is_packed or is_in_place or is_written else builder.copy(new, old)
+            return new if is_packed or is_in_place else builder.copy(new, old)
         if is_as_before and self._fakes_agree(new, old):
             return new
-        effects, strides = self.lowered.effects, self.lowered.strides
-        # Written memory must be the tensor itself. What makes it has kept its strides.
-        is_kept = old in effects.written or old in effects.exposed or not builder.type_of(new).dtype
-        if need is Need.UNKNOWN and not strides.is_contiguous(old):
-            is_kept |= builder.strides[new].is_known and fakes.is_contiguous(builder.values[new])
-        if need is not Need.EXACT:
-            return new if is_kept else builder.contiguous(new, old)
-        restored = new if is_kept else builder.restrided(new, old)
-        if not builder.is_as_before(restored, old, is_exact=True):
-            builder.object(_SEEN, strides.upstream(old))
-        return restored
+        is_enough = need is Need.UNKNOWN and not was_contiguous and builder.strides[new].is_known
+        return new if is_enough and fakes.is_contiguous(value) else builder.contiguous(new, old)
+
+    def _as_it_was(self, new: fx.Node, old: fx.Node) -> fx.Node:
+        builder, effects = self.builder, self.lowered.effects
+        if builder.is_as_before(new, old, is_exact=True) and self._fakes_agree(new, old):
+            return new
+        if builder.type_of(new).dtype and old not in effects.written and old not in effects.exposed:
+            new = builder.restrided(new, old)
+        if not builder.is_as_before(new, old, is_exact=True):
+            builder.object(_SEEN, self.lowered.strides.upstream(old))
+        return new
 
     def _copied(
         self, node: Node, source: fx.Node, mapping: _Operands, is_untouched: bool
@@ -144,13 +152,8 @@ class CallEmitter:
         if node.rules and new.kwargs.get("dim_order") is not None:
             new.update_kwarg("dim_order", list(range(len(node.type.shape))))
         is_alike = is_untouched or (not node.rules and self._are_alike(mapping))
-        # These cannot run again: they have effects, or sizes that only their data tell.
-        is_fixed = node.type == UNKNOWN or source in self.lowered.effects.pinned
-        keeps_value = is_alike or (node.op.variant == OPAQUE and is_fixed)
-        if not keeps_value:
-            builder.evaluate(new, node.type)
-            self._check_value(new, node)
-        elif not is_alike:
+        keeps_value = is_alike or not self._evaluated(new, node, source)
+        if keeps_value and not is_alike:
             builder.strides.stale.add(new)
         new.meta.update(provenance.inherited(source, keeps_value, node.origin in self.broken))
         if not node.rules:
@@ -158,6 +161,25 @@ class CallEmitter:
             if is_untouched:
                 builder.untouched[new] = source
         return new
+
+    def _evaluated(self, new: fx.Node, node: Node, source: fx.Node) -> bool:
+        """False for a call that cannot run again: it has effects, or sizes that its data tell."""
+        lowered = self.lowered
+        is_fixed = (
+            node.type == UNKNOWN or source in lowered.effects.pinned or source in lowered.unsure
+        )
+        if node.op.variant == OPAQUE and is_fixed:
+            return False
+        try:
+            with fakes.quiet():
+                self.builder.evaluate(new, node.type)
+        except (RuntimeError, ValueError):
+            # Some ops look at their data. The old call did run, on the same values.
+            if node.rules:
+                raise
+            return False
+        self._check_value(new, node)
+        return True
 
     def _are_alike(self, mapping: _Operands) -> bool:
         """Whether the old fake value still describes the result, strides included."""

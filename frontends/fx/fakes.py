@@ -96,6 +96,12 @@ def has_default_dim_order(value: torch.Tensor) -> bool:
     return is_contiguous(value) and memory_order(value) == list(range(value.dim()))
 
 
+def is_either_format(tensor: torch.Tensor) -> bool:
+    """Whether contiguous and channels-last strides may differ in unit axes alone."""
+    units = [is_unit(size) for size in tensor.shape] if is_strided(tensor) else []
+    return len(units) > 2 and (units[1] or all(units[2:]))
+
+
 def can_view(value: torch.Tensor, shape: tuple[Any, ...]) -> bool:
     if is_contiguous(value):
         return True

@@ -8,25 +8,38 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.frontends.fx import fakes
-from rewrite_engine.frontends.fx.calls import tensors_in
+from rewrite_engine.frontends.fx.calls import is_item, tensors_in
 from rewrite_engine.frontends.fx.memory import Memory
 
 Run = Callable[[fx.Node, dict[fx.Node, Any]], Any]
 """Calls a node on these fake operands."""
 
 
-def is_saved(node: fx.Node, memory: Memory, run: Run) -> bool:
-    """Whether the op that makes the node's memory, or one that reads it, saves it."""
-    group = [memory.trail(node).home]
-    if group[0].op.startswith("call") and _saves(group[0], group[0], memory, run):
-        return True
+def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bool:
+    """Whether autograd lets a caller write the node: no op that makes or reads it saves it.
+
+    If `is_doubted`, a call whose strides are not known is taken for a view, whatever its fake is.
+    """
+
+    def viewed(view: fx.Node) -> list[fx.Node]:
+        link = memory.link(view)
+        is_view = link.is_traced if is_doubted else not memory.copies_when_traced(view)
+        return link.operands if is_view else []
+
+    while operands := viewed(node):
+        if is_item(node, memory.graph.values):
+            return False  # One of several views.
+        node = operands[0]
+    if node.op.startswith("call") and _saves(node, node, memory, run):
+        return False
+    group = [node]
     for member in group:
         for user in member.users:
-            if member in memory.link(user).operands and memory.link(user).is_traced:
+            if member in viewed(user):
                 group.append(user)
             elif user.op.startswith("call") and _saves(user, member, memory, run):
-                return True
-    return False
+                return False
+    return True
 
 
 def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
@@ -34,11 +47,8 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
     values = memory.graph.values
     if not tensors_in(values.get(call)):
         return False
-    if call is subject and call not in memory.graph.calls and len(call.all_input_nodes) == 1:
-        # One of several results.
-        (whole,) = call.all_input_nodes
-        if not torch.is_tensor(values[whole]) and whole.op.startswith("call"):
-            return _saves(whole, whole, memory, run)
+    if call is subject and is_item(call, values):
+        return _saves(call.all_input_nodes[0], call.all_input_nodes[0], memory, run)
     saved: list[torch.Tensor] = []
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,23 +8,18 @@ import torch
 from torch import fx
 
 from rewrite_engine.frontends.fx import assumptions, fakes, natures, schemas
-from rewrite_engine.frontends.fx.calls import Annotated, Call, tensors_in
+from rewrite_engine.frontends.fx.calls import Annotated, Call, nodes_in, tensors_in
 
 _CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
 _COPIES = ("clone", "contiguous", "to", "_to_copy")
 
 
-def shaped_at_run_time(graph: Annotated) -> set[fx.Node]:
-    """Cuts whose result has another shape than was traced where a size is 1, and all after them.
-
-    Torch traces as if no dynamic size were 1, and then admits such inputs all the same.
-    """
+def shaped_at_run_time(graph: Annotated, admits_one: bool) -> set[fx.Node]:
+    """The calls that may give other shapes than they were traced with, and all after them."""
     found = {
         node
         for node, call in graph.calls.items()
-        if any(t._has_symbolic_sizes_strides for t in _operand(call, graph))
-        and assumptions.is_piecewise(*call)
-        and _differs_at_one(node, call, graph)
+        if _follows_data(node, call, graph) or (admits_one and _differs_at_one(node, call, graph))
     }
     for node in graph.nodes[:-1] if found else ():
         if not found.isdisjoint(node.all_input_nodes):
@@ -32,13 +27,25 @@ def shaped_at_run_time(graph: Annotated) -> set[fx.Node]:
     return found
 
 
-def _operand(call: Call, graph: Annotated) -> list[torch.Tensor]:
-    operand = call.arguments.get("self")
-    return tensors_in(graph.values.get(operand)) if isinstance(operand, fx.Node) else []
+def _follows_data(node: fx.Node, call: Call, graph: Annotated) -> bool:
+    """Tracing on real tensors records the sizes that the example's data led to."""
+    if not natures.has_dynamic_shape(call.op):
+        return False
+    tensors = [t for n in (node, *node.all_input_nodes) for t in tensors_in(graph.values.get(n))]
+    if any(tensor._has_symbolic_sizes_strides for tensor in tensors):
+        return False
+    if schemas.name_of(call.op) == "index":
+        return any(graph.values[i].element_size() == 1 for i in nodes_in(call.arguments["indices"]))
+    return call.arguments.get("output_size") is None and call.arguments.get("num_classes", -1) < 0
 
 
 def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
-    (operand,) = _operand(call, graph)
+    """Torch traces as if no dynamic size were 1, and then admits such inputs all the same."""
+    operand = graph.values.get(call.arguments.get("self"))  # type: ignore[arg-type]
+    if not fakes.is_strided(operand) or not operand._has_symbolic_sizes_strides:
+        return False
+    if not assumptions.is_piecewise(*call):
+        return False
     shape: list[Any] = [*operand.shape]
     sizes = [size.node for size in shape if isinstance(size, torch.SymInt)]
     for size in sizes:

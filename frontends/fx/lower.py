@@ -44,6 +44,8 @@ class Lowered:
     """Whether autograd may run through the graph."""
     held: dict[fx.Node, str]
     """Calls that no rule may touch, though they have no effect, and why."""
+    unsure: set[fx.Node] = field(default_factory=set)
+    """Those of them whose shapes only run time knows."""
     effects: Effects = field(default_factory=Effects)
     graph: Graph = field(default_factory=lambda: Graph([], ()))
     sources: list[fx.Node] = field(default_factory=list)
@@ -111,9 +113,11 @@ class _Lowering:
     def _hold(self) -> None:
         graph, boundary, result = self.annotated, self.boundary, self.result
         reasons = dict.fromkeys(boundary.watched, "it is a preserved module's argument or result")
-        if self.symbols.sources and not (boundary.is_guarded or graph.sizes_are_guessed):
-            why = "its shape depends on whether a dynamic size is 1"
-            reasons |= dict.fromkeys(held.shaped_at_run_time(graph), why)
+        admits_one = bool(self.symbols.sources) and not (
+            boundary.is_guarded or graph.sizes_are_guessed
+        )
+        result.unsure = held.shaped_at_run_time(graph, admits_one)
+        reasons |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
         if not (result.is_edge or boundary.exact_strides):
             reasons |= dict.fromkeys(held.ends_of_channels_last(graph), "it sets a dim order")
         if result.has_gradients:
@@ -137,7 +141,7 @@ class _Lowering:
         self._hold()
         for node in nodes:
             is_size = isinstance(self.values.get(node), _SIZES) and node.op.startswith("call")
-            if is_size and (node not in result.held or node in self.boundary.watched):
+            if is_size and node not in result.unsure:
                 self._find_size(node)
         calls = [item for item in self.annotated.calls.items() if item[0] not in result.held]
         self.plain_views = {node for node, call in calls if self._is_plain_view(node, call)}

@@ -95,6 +95,11 @@ def may_refuse(op: OpOverload) -> bool:
 
 
 @functools.cache
+def has_dynamic_shape(op: OpOverload) -> bool:
+    return torch.Tag.dynamic_output_shape in op.tags
+
+
+@functools.cache
 def sees_storage(op: OpOverload) -> bool:
     return bool(_SEES_STORAGE.fullmatch(schemas.name_of(op)))
 

@@ -10,6 +10,8 @@ from rewrite_engine.frontends.fx.builder import Builder, Style
 from rewrite_engine.frontends.fx.memory import Trail
 
 _SHARED = "it makes an output that shares memory, and must go on sharing it"
+_STRIDES = "it decides the strides of an output"
+_LAY_OUT = ("contiguous", "cat", "concat", "concatenate", "pad", "constant_pad_nd", "repeat")
 
 
 def finish_outputs(
@@ -23,7 +25,9 @@ class _Outputs:
     def __init__(self, slots: dict[int, fx.Node], builder: Builder, boundary: Boundary) -> None:
         self.slots, self.builder, self.boundary = slots, builder, boundary
         self.olds = builder.lowered.outputs
-        tensors = [slot for slot, new in slots.items() if builder.type_of(new).dtype]
+        tensors = [slot for slot, new in slots.items() if fakes.is_strided(builder.values[new])]
+        if builder.style is Style.EDGE:
+            tensors = [slot for slot in tensors if builder.type_of(slots[slot]).dtype]
         self.before = {slot: builder.old_memory.trail(self.olds[slot]) for slot in tensors}
         self.after = {slot: builder.memory.trail(slots[slot]) for slot in tensors}
         self.claims: dict[fx.Node, object] = {}
@@ -111,9 +115,10 @@ class _Outputs:
         builder, old, new = self.builder, self.olds[slot], self.slots[slot]
         if not builder.lowered.has_gradients or "int" in builder.type_of(new).dtype:
             return False
-        return gradients.is_saved(new, builder.memory, builder.run) and not gradients.is_saved(
-            old, builder.old_memory, builder.run
-        )
+        if gradients.is_writable(new, builder.memory, builder.run, is_doubted=True):
+            return False
+        is_same = builder.untouched.get(new) is old
+        return gradients.is_writable(old, builder.old_memory, builder.run, is_doubted=is_same)
 
     def _apart(self, slot: int) -> fx.Node:
         """The output in new memory, copied where that costs least."""
@@ -154,15 +159,30 @@ class _Outputs:
         facts, old_value = builder.lowered.strides[old], builder.lowered.annotated.values[old]
         is_known, value = builder.strides[new].is_known, builder.values[new]
         if self.boundary.exact_strides:
-            is_same = is_known and fakes.same_layout(value, old_value)
-            return new if is_same else builder.restrided(new, old)
+            if is_known and fakes.same_layout(value, old_value):
+                return new
+            if builder.type_of(new).dtype:
+                return builder.restrided(new, old)
+            builder.object(_STRIDES, builder.lowered.strides.upstream(old))
+            return new
         if fakes.is_contiguous(old_value) or not facts.is_known:
             is_for_any_input = facts.is_fixed or builder.lowered.annotated.sizes_are_guessed
+            is_for_any_input |= self._comes_of_a_copy(old)
             is_enough = not is_for_any_input and is_known and fakes.is_contiguous(value)
             return new if is_enough else builder.contiguous(new, old)
         # An expanded tensor cannot be written to.
         is_expanded = fakes.is_expanded(value) and not fakes.is_expanded(old_value)
         return builder.copy(new, old) if is_expanded else new
+
+    def _comes_of_a_copy(self, old: fx.Node) -> bool:
+        """Whether a call that only lays its operand out anew had a say in the node's strides."""
+        graph, strides = self.builder.lowered.annotated, self.builder.lowered.strides
+        return any(
+            (schemas.name_of(call.op) in _LAY_OUT or call.arguments.get("memory_format"))
+            and fakes.same_shape(graph.values[node], graph.values[node.all_input_nodes[0]])
+            for node in strides.upstream(old)
+            if (call := graph.calls.get(node))
+        )
 
 
 def _leaves(trail: Trail) -> set[fx.Node]:

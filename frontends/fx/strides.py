@@ -227,10 +227,10 @@ class Strides:
         values, op = self.graph.values, self._op(node)
         if op is None or is_view(op) or torch.Tag.pointwise in op.tags:
             return False
-        if all(_is_either_format(t) or t.dim() < 3 for t in tensors_in(values.get(node))):
+        if all(fakes.is_either_format(t) or t.dim() < 3 for t in tensors_in(values.get(node))):
             return False
         return any(
-            _is_either_format(tensor) and not self._is_plain_weight(operand)
+            fakes.is_either_format(tensor) and not self._is_plain_weight(operand)
             for operand in operands
             for tensor in tensors_in(values[operand])
         )
@@ -300,9 +300,3 @@ def _spread(value: Any, axes: Any) -> tuple[int | None, ...]:
 def _extents(tensor: torch.Tensor) -> list[str]:
     """The sizes other than 1, in a form that compares without a guard."""
     return [str(size) for size in tensor.shape if not fakes.is_unit(size)]
-
-
-def _is_either_format(tensor: torch.Tensor) -> bool:
-    """Whether contiguous and channels-last strides may differ in unit axes alone."""
-    units = [fakes.is_unit(size) for size in tensor.shape] if fakes.is_strided(tensor) else []
-    return len(units) > 2 and (units[1] or all(units[2:]))

@@ -120,8 +120,10 @@ def _compare(case, model, original, result, before):
     program = case.program
     closeness = [program.closeness[output.index] for output in program.outputs]
     optimized = checks.runnable(result.model)
-    loaded = _reloaded(model, result.model) if case.saves else None
-    is_freed, traced = result.input_orders or result.output_orders, None
+    # Loading a GraphModule traces it, which makes a constant of a draw that reads no input.
+    saves = case.saves and not program.has("randperm")
+    loaded = _reloaded(model, result.model) if saves else None
+    is_freed, traced, runs = result.input_orders or result.output_orders, None, []
     for inputs in _input_sets(case, model, is_freed):
         try:
             found = _run_reordered(optimized, inputs, result)
@@ -145,11 +147,13 @@ def _compare(case, model, original, result, before):
                 checks.assert_same_value(new, old, how)
         else:
             checks.assert_same_run(found, expected, closeness, traced)
+            runs.append((found, expected))
         if loaded is not None and not traced:
             again = _run_reordered(loaded, inputs, result)
             for new, old, how in zip(again.outputs, expected.outputs, closeness, strict=True):
                 checks.assert_same_value(new, old, how)
         traced = traced or expected
+    checks.assert_always_contiguous(runs)
 
 
 def _has_state(program):
@@ -257,8 +261,9 @@ def _reloaded(model, optimized):
 
 def _check_second_run(case, first, examples):
     second = optimize(first.model, examples, **case.options)
-    # Copies that bring back the strides that a pinned op saw have no place in the cost.
-    if "empty_strided" in checks.graph_module(first.model).code:
+    # Neither held nodes nor the copies that bring strides back have a place in the cost.
+    is_held = any(result._outcome.rewritten.lowered.held for result in (first, second))
+    if is_held or "empty_strided" in checks.graph_module(first.model).code:
         return
     assert second.report.before.cost <= first.report.before.cost * (1 + 1e-9), (
         "the result costs more"

@@ -126,7 +126,7 @@ def assert_same_run(found, expected, closeness, traced=None):
     assert found.structure == expected.structure, "the outputs' structure differs"
     for slot, (new, old) in enumerate(zip(found.outputs, expected.outputs, strict=True)):
         assert_same_value(new, old, closeness[slot])
-        is_due = old.is_contiguous() and traced.outputs[slot].is_contiguous()
+        is_due = old.is_contiguous() and traced is expected
         assert new.is_contiguous() or not is_due, "an output is no longer contiguous"
         assert _overlaps(old) or not _overlaps(new), "an output now overlaps itself"
     assert found.shared <= expected.shared, "an output shares memory that it did not"
@@ -136,6 +136,14 @@ def assert_same_run(found, expected, closeness, traced=None):
     for name in found.weights.keys() & expected.weights.keys():
         assert_same_value(found.weights[name], expected.weights[name], EXACT)
     assert found.next_draw == expected.next_draw, "the random state differs"
+
+
+def assert_always_contiguous(runs):
+    """Of the outputs that the original makes contiguous whatever its inputs' strides."""
+    for slot in range(len(runs[0][0].outputs) if runs else 0):
+        found, expected = ([pair[side].outputs[slot] for pair in runs] for side in (0, 1))
+        is_due = all(y.is_contiguous() for y in expected)
+        assert all(y.is_contiguous() for y in found) or not is_due, "not always contiguous"
 
 
 def trained(call, inputs):
