@@ -17,6 +17,8 @@ from rewrite_engine.frontends.job import Inputs, Job, Outcome
 from rewrite_engine.frontends.program import optimize_program
 from rewrite_engine.frontends.trace import TracedFunction
 
+_CONTIGUOUS = torch.ops.aten.contiguous.default
+
 
 def optimize_model(model: Any, job: Job) -> Outcome:
     if isinstance(model, ExportedProgram):
@@ -73,8 +75,11 @@ class _KeepingContiguous(TorchFunctionMode):
     """Export records no `contiguous` of a tensor that already is, though the next may not be."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_method = func is torch.Tensor.contiguous
-        return (torch.ops.aten.contiguous.default if is_method else func)(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        if func in (torch.Tensor.contiguous, _CONTIGUOUS) and args[0].is_contiguous(**kwargs):
+            # Export follows tensors by identity, so a copy that may be made needs one of its own.
+            return _CONTIGUOUS(torch.ops.aten.alias.default(args[0]), **kwargs)
+        return func(*args, **kwargs)
 
 
 def _own_tensor(tensor: torch.Tensor) -> torch.Tensor:

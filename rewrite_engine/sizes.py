@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -57,6 +59,15 @@ def quotient(whole: Dim, part: Dim) -> Dim | None:
         left.remove(symbol)
     coefficient = whole.coefficient // divisor
     return Size(coefficient, tuple(left)) if left else coefficient
+
+
+def merged_axes(before: Shape, after: Shape) -> list[tuple[int, int]]:
+    """The neighbouring axes that a view joins. Where there are none, any strides will do."""
+    if 0 in before:
+        return []
+    long = [axis for axis, size in enumerate(before) if size != 1]
+    ends, kept = (list(itertools.accumulate(shape, operator.mul)) for shape in (before, after))
+    return [(outer, inner) for outer, inner in itertools.pairwise(long) if ends[outer] not in kept]
 
 
 def hint(dim: Dim) -> int:

@@ -8,7 +8,9 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._dynamo.exc import BackendCompilerFailed
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch.testing import assert_close
 
 from rewrite_engine import Limits, OptionError
@@ -222,3 +224,32 @@ def test_a_bad_option_is_named(arguments, message):
     with pytest.raises(BackendCompilerFailed, match=message) as caught:
         fast(torch.randn(2, 3, 4))
     assert isinstance(caught.value.inner_exception, OptionError)
+
+
+def test_the_gradients_of_different_selections_stay_apart():
+    def function(x):
+        return x[1] * 2 + x[:, 1] + x[..., 1] * 3
+
+    x = torch.randn(3, 3, 3, requires_grad=True)
+    assert_close(*(torch.autograd.grad(f(x).sum(), x) for f in (compiled(function)[0], function)))
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.flatten(1)[:, 2:3].t(), lambda x: x[1:, :1].permute(1, 2, 0)]
+)
+def test_a_view_of_an_input_is_that_view_at_every_size(function):
+    fast, _ = compiled(function, dynamic=True)
+    for batch in (4, 5):
+        x = torch.randn(batch, 2, 3)
+        assert_close(fast(x), function(x))
+        assert fast(x).data_ptr() == function(x).data_ptr()
+
+
+@pytest.mark.parametrize("then", [boxed_nop, lambda graph, _: make_boxed_func(graph), "aot_eager"])
+def test_the_next_compiler_may_take_its_arguments_in_a_list(then):
+    def function(x, y):
+        return there_and_back(x) * y
+
+    x, y = torch.randn(2, 2, 3, 4, requires_grad=True)
+    found, expected = compiled(function, then=then)[0](x, y), function(x, y)
+    assert_close(*(torch.autograd.grad(z.sum(), (x, y)) for z in (found, expected)))

@@ -74,10 +74,10 @@ class Builder:
         """Copies that no rule made, each with the old node whose strides or memory it restores."""
         self.objections: list[Objection] = []
         self.strides = lowered.strides.for_copy(self, self.untouched)
-        symbols, is_guessed = self.dialect.symbols, lowered.annotated.sizes_are_guessed
-        self.old_memory = Memory(lowered.strides, symbols, self._run_on_fakes, is_guessed)
-        self.memory = Memory(self.strides, symbols, self._run_on_fakes, is_guessed)
-        self.views = Views(lowered.strides, self.strides, symbols)
+        is_guessed = lowered.annotated.sizes_are_guessed
+        self.old_memory = Memory(lowered.strides, self._run_on_fakes, is_guessed)
+        self.memory = Memory(self.strides, self._run_on_fakes, is_guessed)
+        self.views = Views(lowered.strides, self.strides)
         self.inputs: dict[fx.Node, fx.Node] = {}
         """Placeholders, old to new."""
         self.input_orders: dict[fx.Node, tuple[int, ...]] = {}

@@ -102,17 +102,10 @@ def is_either_format(tensor: torch.Tensor) -> bool:
     return len(units) > 2 and (units[1] or all(units[2:]))
 
 
-def can_view(value: torch.Tensor, shape: tuple[Any, ...]) -> bool:
-    if is_contiguous(value):
-        return True
-    if not all(type(n) is int for n in (*value.shape, *value.stride(), *shape)):
-        return False
-    try:
-        with for_real():
-            torch.empty_strided(value.shape, value.stride(), device="meta").view(shape)
-    except (RuntimeError, ValueError):
-        return False
-    return True
+def are_neighbours(value: torch.Tensor, pairs: Iterable[tuple[int, int]]) -> bool:
+    """Whether a view can make one axis of each pair. Torch's fake `view` may err on that."""
+    steps = value.stride()
+    return all(_is_equal(steps[a], steps[b] * value.shape[b]) for a, b in pairs)
 
 
 def is_packed(value: torch.Tensor) -> bool:

@@ -99,7 +99,7 @@ class _Lowering:
         )
         dialect = TorchDialect(rules, self.symbols, fakes.mode_of(self.values.values()))
         is_edge = any(is_edge_op(node.target) for node in annotated.calls)
-        strides = Strides(annotated, rules.families, self._takes_any_strides)
+        strides = Strides(annotated, rules.families, self.symbols, self._takes_any_strides)
         has_gradients = not is_edge and _may_train(annotated, boundary)
         self.result = Lowered(annotated, dialect, is_edge, strides, has_gradients, dict(held))
         self.plain_views: set[fx.Node] = set()

@@ -8,8 +8,7 @@ from torch import fx
 from rewrite_engine.frontends.fx import fakes, natures, schemas, spelling
 from rewrite_engine.frontends.fx.calls import is_item, nodes_in, tensors_in
 from rewrite_engine.frontends.fx.strides import Strides
-from rewrite_engine.frontends.fx.symbols import Symbols
-from rewrite_engine.frontends.fx.views import merged_axes
+from rewrite_engine.sizes import merged_axes
 
 
 class Link(NamedTuple):
@@ -35,15 +34,14 @@ class Trail(NamedTuple):
 
 
 _FRESH = Link([])
+_RESHAPES = ("reshape", "reshape_as", "flatten")
 
 
 class Memory:
-    def __init__(
-        self, strides: Strides, symbols: Symbols, run: Callable[[fx.Node], Any], is_guessed: bool
-    ) -> None:
+    def __init__(self, strides: Strides, run: Callable[[fx.Node], Any], is_guessed: bool) -> None:
         """`run` calls a node on its operands' fakes. A guessed graph has no traced strides."""
         self.strides, self.graph = strides, strides.graph
-        self._symbols, self._run, self._is_guessed = symbols, run, is_guessed
+        self._symbols, self._run, self._is_guessed = strides.symbols, run, is_guessed
         self._links: dict[fx.Node, Link] = {}
 
     def link(self, node: fx.Node) -> Link:
@@ -101,8 +99,7 @@ class Memory:
 
     def _fork(self, node: fx.Node, name: str, operand: fx.Node) -> Link:
         before, after = (self._symbols.type(self.graph.values[n]) for n in (operand, node))
-        is_reshape = name not in ("contiguous", "ravel", "to")
-        if is_reshape and before.dtype and not merged_axes(before.shape, after.shape):
+        if name in _RESHAPES and before.dtype and not merged_axes(before.shape, after.shape):
             return Link([operand])
         facts, sharing = self.strides[operand], self._sharing(node, [operand])
         has_format = self.graph.calls[node].arguments.get("memory_format") is not None
@@ -112,6 +109,13 @@ class Memory:
 
     def _sharing(self, node: fx.Node, operands: list[fx.Node]) -> list[fx.Node]:
         """The recorded fakes cannot tell: a program that was loaded has them all apart."""
+        call = self.graph.calls.get(node)
+        if (
+            call
+            and schemas.name_of(call.op) in _RESHAPES
+            and self._symbols.type(self.graph.values[node]).dtype
+        ):
+            return operands if self.strides.can_view(node) else []
         try:
             own = _storages(self._run(node))
         except Exception:

@@ -17,7 +17,9 @@ from torch._ops import OpOverload
 
 from rewrite_engine.frontends.fx import fakes, schemas, spelling
 from rewrite_engine.frontends.fx.calls import Described, is_item, nodes_in, tensors_in
-from rewrite_engine.frontends.fx.natures import aliased_arguments, is_view
+from rewrite_engine.frontends.fx.natures import COPY_IF_NEEDED, aliased_arguments, is_view
+from rewrite_engine.frontends.fx.symbols import Symbols
+from rewrite_engine.sizes import merged_axes
 
 Joint = tuple[int, int | None, int | None]
 """A layout's base, and two of its axes that a view can make one."""
@@ -51,10 +53,11 @@ class Strides:
         self,
         graph: Described,
         families: Mapping[str, Collection[str]],
+        symbols: Symbols,
         is_free: Callable[[fx.Node], bool],
     ) -> None:
         """`is_free` tells the inputs that may arrive with any strides."""
-        self.graph = graph
+        self.graph, self.symbols = graph, symbols
         self._always_contiguous = families["always_contiguous"]
         self._ordered_like_operand = families["ordered_like_operand"]
         self._images = families["contiguous_or_channels_last"]
@@ -93,6 +96,14 @@ class Strides:
         """For any inputs."""
         return fakes.is_contiguous(self.graph.values[node]) and self[node].is_fixed
 
+    def can_view(self, reshape: fx.Node) -> bool:
+        """Whether the strides of its operand's fake let it be a view."""
+        given = self.graph.values[self.graph.calls[reshape].arguments["self"]]
+        before, after = map(self.symbols.type, (given, self.graph.values[reshape]))
+        return bool(after.dtype) and fakes.are_neighbours(
+            given, merged_axes(before.shape, after.shape)
+        )
+
     def depends_on(self, node: fx.Node) -> list[fx.Node]:
         """The operands whose strides may decide the node's own."""
         op = self._op(node)
@@ -124,7 +135,8 @@ class Strides:
 
     def _sets_layout(self, node: fx.Node, op: OpOverload) -> bool:
         """Whether the result has its fake value's strides, whichever the operands have."""
-        is_listed = schemas.name_of(op) in self._always_contiguous or torch.Tag.view_copy in op.tags
+        name = schemas.name_of(op)
+        is_listed = name in self._always_contiguous or name == f"{spelling.plain_name(name)}_copy"
         if op.namespace != "aten" or (aliased_arguments(op) and not is_listed):
             return False
         if self._names_format(node):
@@ -154,7 +166,7 @@ class Strides:
             return self._in_place(node, op, operands)
         name = schemas.name_of(op)
         is_ordered = ("_to_copy" if name == "to" else name) in self._ordered_like_operand
-        is_ordered &= not self._names_format(node)
+        is_ordered &= schemas.parameters(op)[0].is_tensor and not self._names_format(node)
         if is_ordered and (facts := self._elementwise(node, operands, name == "to")):
             return facts
         is_known = self._has_plain_operands(node, operands)
@@ -171,6 +183,8 @@ class Strides:
         if name == "contiguous":
             return self._fixed(node)
         kind = spelling.RESPELLED.get(name, name)
+        if name in COPY_IF_NEEDED and not fakes.is_contiguous(value) and not self.can_view(node):
+            return self._unknown(node, [operand])
         if facts.is_fixed or not torch.is_tensor(value):
             return self._following(node, [operand], facts.is_known, False)
         if kind == "permute" and node in self.graph.calls:

@@ -1,38 +1,26 @@
 """Whether a `view` in the new graph is legal wherever the old graph was."""
 
 import functools
-import itertools
-import operator
 
 from torch import fx
 
 from rewrite_engine.frontends.fx import fakes
 from rewrite_engine.frontends.fx.natures import may_refuse
 from rewrite_engine.frontends.fx.strides import Joint, Layout, Strides
-from rewrite_engine.frontends.fx.symbols import Symbols
-from rewrite_engine.sizes import Shape
-
-
-def merged_axes(before: Shape, after: Shape) -> list[tuple[int, int]]:
-    """The neighbouring axes that a view joins. Where there are none, any strides will do."""
-    if 0 in before:
-        return []
-    long = [axis for axis, size in enumerate(before) if size != 1]
-    ends, kept = (list(itertools.accumulate(shape, operator.mul)) for shape in (before, after))
-    return [(outer, inner) for outer, inner in itertools.pairwise(long) if ends[outer] not in kept]
+from rewrite_engine.sizes import Shape, merged_axes
 
 
 class Views:
-    def __init__(self, old: Strides, new: Strides, symbols: Symbols) -> None:
-        self.old, self.new, self.symbols = old, new, symbols
+    def __init__(self, old: Strides, new: Strides) -> None:
+        self.old, self.new, self.symbols = old, new, old.symbols
 
     def is_legal(self, operand: fx.Node, shape: Shape) -> bool:
         value = self.new.graph.values[operand]
-        if not merged_axes(self.symbols.type(value).shape, shape):
+        if not (merged := merged_axes(own := self.symbols.type(value).shape, shape)):
             return True
-        if not fakes.can_view(value, shape):
+        if not fakes.are_neighbours(value, merged):
             return False
-        facts, own = self.new[operand], self.symbols.type(value).shape
+        facts = self.new[operand]
         return facts.is_fixed or any(
             _joints(layout, own, shape) - self.new.neighbours <= self._granted
             for layout in (facts.exact, facts.loose)
