@@ -15,10 +15,12 @@ if hasattr(os, "register_at_fork"):
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
     """Fake modes and export keep state that threads share, so they take turns, as compiles do."""
+    has_gradients = torch.is_grad_enabled()
     with (
         compile_lock,
         torch._C._DisableAutocast(),
         torch.inference_mode(False),
-        torch.enable_grad(),
+        # Some models can be exported only without gradients.
+        torch.set_grad_enabled(has_gradients),
     ):
         yield

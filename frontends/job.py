@@ -34,8 +34,15 @@ class Job:
 
 
 def shared_buffers(graph: Annotated, job: Job) -> set[fx.Node]:
+    """Less a batch norm's statistics, which only a rule that is asked for folds."""
     stored = graph.stored.items() if job.shares_buffers else ()
-    return {n for n, tensor in stored if not isinstance(tensor, nn.Parameter)} - graph.literals
+    buffers = {node for node, tensor in stored if not isinstance(tensor, nn.Parameter)}
+    return {node for node in buffers - graph.literals if not _is_statistic(node, graph)}
+
+
+def _is_statistic(buffer: fx.Node, graph: Annotated) -> bool:
+    calls = [graph.calls.get(user) for user in buffer.users]
+    return all(c and buffer in map(c.arguments.get, ("running_mean", "running_var")) for c in calls)
 
 
 class Outcome(NamedTuple):

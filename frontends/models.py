@@ -1,5 +1,6 @@
 """Each kind of model that can be optimized, and the way in for it."""
 
+import contextlib
 import dataclasses
 import os
 from typing import Any
@@ -62,8 +63,13 @@ def export(module: nn.Module, examples: Inputs | None) -> ExportedProgram:
         raise ModelError(f"{type(module).__name__} is an nn.Module, so it needs example inputs")
     # Export takes one tensor that is passed twice for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, _own_tensor, tuple(examples))
+    # What was made in inference mode can be written only there.
+    is_frozen = any(t.is_inference() for t in (*module.parameters(), *module.buffers()))
     try:
-        with _KeepingContiguous():
+        with (
+            torch.inference_mode() if is_frozen else contextlib.nullcontext(),
+            _KeepingContiguous(),
+        ):
             return torch.export.export(module, args, kwargs)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__

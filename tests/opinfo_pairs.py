@@ -156,6 +156,20 @@ def _annotated(module, inputs):
     return module
 
 
+def makes_dense(call):
+    """Whether the results have no gaps in memory where the operands have some."""
+
+    def with_gaps(tensor):
+        return torch.stack([tensor, tensor], -1)[..., 0]
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, with_gaps, call[1:])
+    try:
+        results = tensors_of(call.op(*args, **kwargs))
+    except RuntimeError:
+        return True
+    return all(fakes.is_dense(y) for y in results if fakes.is_strided(y))
+
+
 def try_family(family, order):
     """Raises if the result differs in values, in contiguity or in what it shares."""
     module, inputs = graph_of(family, order)

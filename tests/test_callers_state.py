@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.export import Dim
 from torch.testing import assert_close
 
-from rewrite_engine import optimize
+from rewrite_engine import check, optimize
 
 MODES = {
     "autocast": lambda: torch.autocast("cpu"),
@@ -68,3 +68,20 @@ def test_threads_may_share_a_program_while_others_export():
         results = list(pool.map(lambda m: optimize(m, x).model, [program, program, model] * 3))
     for result in results:
         assert_close((result if isinstance(result, nn.Module) else result.module())(x), model(x))
+
+
+def test_a_model_may_be_made_and_optimized_in_inference_mode():
+    def function(m, x):
+        m.calls.add_(1)
+        return (x.t() * m.scale).t()
+
+    with torch.inference_mode():
+        model, x = Function(function, scale=weight(3, 1), calls=torch.zeros(())), torch.randn(2, 3)
+        for given in (model, export(model, x)):
+            result = optimize(given, x, verify=True)
+            assert result.report.after.permutes == 0
+
+
+def test_check_judges_a_rule_alike_under_autocast():
+    with torch.autocast("cpu"), torch.inference_mode():
+        assert check("matmul", instances=5).ok

@@ -5,11 +5,12 @@ from random import Random
 
 import pytest
 import torch
-from opinfo_pairs import calls_by_op, family_of, try_family
+from opinfo_pairs import calls_by_op, family_of, makes_dense, try_family
 from opinfo_samples import Call
 from torch.testing._internal.common_methods_invocations import op_db
 
-from rewrite_engine.frontends.fx import axes
+from rewrite_engine.api import rule_set
+from rewrite_engine.frontends.fx import axes, natures, schemas
 
 pytestmark = pytest.mark.fuzz
 
@@ -17,6 +18,8 @@ IS_LONG = "FUZZ_EXAMPLES" in os.environ
 INFOS = {info.full_name: info for info in op_db if "jiterator" not in info.name}
 CHOSEN = sorted(INFOS) if IS_LONG else Random(0).sample(sorted(INFOS), 12)
 CALLS_PER_OP = 4 if IS_LONG else 1
+
+KEEPS_GAPS = rule_set(None).families["keeps_gaps"]
 
 _tried = set()
 
@@ -38,6 +41,8 @@ def test_calls_on_the_same_tensors_keep_their_own_results(name):
             kind = op, rank, [op.name().partition("::")[2].partition(".")[0] in name and str(call)]
             if str(kind) not in _tried and (family := family_of(call, calls)):
                 _tried.add(str(kind))
+                may_keep = natures.aliased_arguments(op) or schemas.name_of(op) in KEEPS_GAPS
+                assert may_keep or makes_dense(call), call
                 for order in orders(rank):
                     try:
                         try_family(family, order)

@@ -23,7 +23,7 @@ from rewrite_engine.frontends.fx import (
     spelling,
     views,
 )
-from rewrite_engine.frontends.fx.builder import Builder
+from rewrite_engine.frontends.fx.emit_calls import CallEmitter
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
@@ -103,8 +103,8 @@ def test_a_wrong_rule_or_description_is_caught(text, tmp_path):
         (outputs._Outputs, "_needs_own_memory", lambda *_: False, recipes.copies, "shares memory"),
         (outputs._Outputs, "_with_strides", lambda *all: all[-1], recipes.copies, "contiguous"),
         (outputs._Outputs, "_shared_slots", lambda _: {}, recipes.regroup, "no longer a view"),
-        (views.Views, "is_legal", lambda *_: True, hazards.misjudged, "view"),
-        (Builder, "object", lambda *_: None, hazards.oddities, "values differ"),
+        (views.Views, "is_legal", lambda *_: True, hazards.flattened_copy, "view size"),
+        (CallEmitter, "_as_it_was", lambda _, new, old: new, hazards.oddities, "values differ"),
         (objections, "check_aliased_inputs", lambda _: None, hazards.snapshot, "values differ"),
         (
             gradients,
@@ -113,7 +113,7 @@ def test_a_wrong_rule_or_description_is_caught(text, tmp_path):
             hazards.oddities,
             "modified by an inplace",
         ),
-        (folding, "_split_in_training", lambda *_: set(), recipes.arithmetic, "values differ"),
+        (folding, "_split_in_training", lambda *_: set(), hazards.tied, "values differ"),
         (natures, "written_by", lambda *_: [], hazards.write, "differ|changed"),
         (modules, "private_copies", lambda *_: {}, hazards.write, "caller's model changed"),
         (folding, "_stored_form", lambda t: t.flip(-1), recipes.arithmetic, "values differ"),

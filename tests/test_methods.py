@@ -107,3 +107,20 @@ def test_the_pass_makes_no_view_that_xnnpack_refuses(function):
     for passes in ([], [RewritePass()]):
         edge = to_edge_transform_and_lower(program, passes, [XnnpackPartitioner()])
         assert not ops(edge.exported_program().graph)
+
+
+def test_the_fusion_rules_still_fold_a_batch_norm():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 1), torch.nn.BatchNorm2d(3)).eval()
+    edge = to_edge(export(model, torch.randn(1, 2, 3, 3))).transform([RewritePass(rules="fusion")])
+    assert ops(edge.exported_program().graph) == {"convolution": 1}
+
+
+def test_a_quantised_weight_in_a_buffer_keeps_its_transpose():
+    def linear(m, x):
+        grid = 0.1, 0, -128, 127, torch.int8
+        x = quantized.dequantize_per_tensor(quantized.quantize_per_tensor(x, *grid), *grid)
+        return F.linear(x, quantized.dequantize_per_tensor(m.w, *grid))
+
+    quantized = torch.ops.quantized_decomposed
+    model = Function(linear, w=torch.ones(4, 3, dtype=torch.int8))
+    assert not RewritePass()(to_edge(export(model, torch.randn(2, 3))).exported_program()).modified

@@ -177,7 +177,8 @@ def _elementwise_calls(name, x, other):
     """Every overload that takes a tensor first, on further tensors or on numbers."""
     for op in schemas.overloads(name):
         needed = [p for p in schemas.parameters(op) if p.default is REQUIRED]
-        if needed[0].is_tensor and not any(p.keyword_only for p in needed):
+        gives_tensor = str(op._schema.returns[0].type) == "Tensor"
+        if gives_tensor and needed[0].is_tensor and not any(p.keyword_only for p in needed):
             supply = [x > 1 if name == "where" else x, other, other]
             args = [supply.pop(0) if p.is_tensor else 0.5 for p in needed]
             bound = other if schemas.variant_of(op) == "Tensor" else 0.5

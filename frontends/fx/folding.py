@@ -176,5 +176,6 @@ def _value(
 
 
 def _stored_form(value: torch.Tensor) -> torch.Tensor:
+    value = value.clone() if value.is_inference() else value
     # `contiguous` ignores the strides of unit axes; serialisers read a memory order from them.
     return value.contiguous().view(-1).view(value.shape)

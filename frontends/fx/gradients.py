@@ -56,11 +56,11 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
         return tensor
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-        given = {
-            source: pytree.tree_map_only(torch.Tensor, _tracked, values[source])
-            for source in call.all_input_nodes
-        }
         try:
+            given = {
+                source: pytree.tree_map_only(torch.Tensor, _tracked, values[source])
+                for source in call.all_input_nodes
+            }
             given[call] = run(call, given)
         except Exception:
             return True

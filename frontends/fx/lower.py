@@ -265,13 +265,20 @@ class _Lowering:
                 )
             op = Op("free_input", {"order": tuple(range(len(type.shape)))}, "", (node.name,))
             return self._add(node, op, [], type)
-        is_changing |= node in self.boundary.variables
-        if tensor is not None and is_plain_tensor(tensor) and type.dtype and not is_changing:
+        if node in self.boundary.variables:
+            # Delegates know a quantised weight by its being constant. It is not folded either way.
+            is_weight = not is_changing and all(map(self._dequantises, node.users))
+            type = type._replace(constant=is_weight and type != UNKNOWN)
+        elif tensor is not None and is_plain_tensor(tensor) and type.dtype and not is_changing:
             is_final = self.boundary.folds_constants or node in self.annotated.literals
             number = _number(tensor) if is_final else None
             type = Type(*type[:3], constant=True, number=number, stored=True)
         name = "weight" if tensor is not None else "input"
         return self._add(node, Op(name, {}, OPAQUE, (node.op, node.target)), [], type)
+
+    def _dequantises(self, node: fx.Node) -> bool:
+        call = self.annotated.calls.get(node)
+        return call is not None and "dequantize" in schemas.name_of(call.op)
 
     def _free_output(self, slot: int, node: fx.Node) -> int:
         type = self.result.graph.nodes[self.index[node]].type

@@ -61,6 +61,7 @@ class Strides:
         self._always_contiguous = families["always_contiguous"]
         self._ordered_like_operand = families["ordered_like_operand"]
         self._images = families["contiguous_or_channels_last"]
+        self._keeps_gaps = families["keeps_gaps"]
         self._is_free = is_free
         self._is_copy = False
         self._names: dict[Hashable, int] = defaultdict(itertools.count().__next__)
@@ -133,11 +134,15 @@ class Strides:
     def _names_format(self, node: fx.Node) -> bool:
         return self._arguments(node).get("memory_format") not in (None, torch.preserve_format)
 
+    def _makes_dense(self, op: OpOverload) -> bool:
+        is_fresh = op.namespace == "aten" and not aliased_arguments(op)
+        return is_fresh and schemas.name_of(op) not in self._keeps_gaps
+
     def _sets_layout(self, node: fx.Node, op: OpOverload) -> bool:
         """Whether the result has its fake value's strides, whichever the operands have."""
         name = schemas.name_of(op)
         is_listed = name in self._always_contiguous or name == f"{spelling.plain_name(name)}_copy"
-        if op.namespace != "aten" or (aliased_arguments(op) and not is_listed):
+        if not is_listed and not self._makes_dense(op):
             return False
         if self._names_format(node):
             return True
@@ -170,8 +175,7 @@ class Strides:
         if is_ordered and (facts := self._elementwise(node, operands, name == "to")):
             return facts
         is_known = self._has_plain_operands(node, operands)
-        is_dense = op.namespace == "aten" and not aliased_arguments(op)
-        facts = self._following(node, operands, is_known, is_dense)
+        facts = self._following(node, operands, is_known, self._makes_dense(op))
         if name in self._images and fakes.is_strided(value):
             pixels = _long(facts.exact.axes[2:])
             self.neighbours.update((facts.exact.base, *pair) for pair in itertools.pairwise(pixels))

@@ -106,3 +106,20 @@ def oddities(g, x):
     g.pick([x] * (x.dtype == torch.float32))
     conjugate = g.call("clone", g.call("conj", g.call("complex", x, x)))
     return g.call("view_as_real", conjugate, **exact)
+
+
+@recipe(2)
+def flattened_copy(g, x):
+    """A view that is legal for any strides, because of the copy before it."""
+    copy = g.call("clone", x, memory_format=torch.contiguous_format)
+    return g.call("neg", g.call("view", copy, [-1] if math.prod(x.shape) else [0]), **exact)
+
+
+@recipe(2)
+def tied(g, x):
+    """One parameter, read in two layouts."""
+    dims = g.order(x.rank)
+    back = sorted(range(x.rank), key=dims.__getitem__)
+    w = g.weight([x.shape[axis] for axis in dims], x.dtype)
+    moved = g.call("permute", g.call("mul", g.call("permute", x, dims), w, **exact), back)
+    return g.call("add", moved, g.call("sum", w, **rounded), **rounded)
