@@ -47,7 +47,7 @@ def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
     if not assumptions.is_piecewise(*call):
         return False
     shape: list[Any] = [*operand.shape]
-    sizes = [size.node for size in shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [size.node for size in shape if isinstance(size, torch.SymInt)]
     for size in sizes:
         for symbol in size.expr.free_symbols:
             # An exported module checks a lower bound only if it is above 2.

@@ -7,6 +7,7 @@ from torch import fx
 from rewrite_engine.frontends.fx import fakes, gradients, schemas, spelling
 from rewrite_engine.frontends.fx.boundary import Boundary
 from rewrite_engine.frontends.fx.builder import Builder, Style
+from rewrite_engine.frontends.fx.calls import Annotated, tensors_in
 from rewrite_engine.frontends.fx.memory import Trail
 
 _SHARED = "it makes an output that shares memory, and must go on sharing it"
@@ -126,9 +127,7 @@ class _Outputs:
         old_value = builder.lowered.annotated.values[self.olds[slot]]
         keeps_expansion = fakes.is_expanded(old_value) and slot not in self.boundary.free_outputs
         steps, node, start = [], self.slots[slot], 0
-        while len(operands := builder.memory.link(node).operands) == 1 and _is_spread(
-            node, builder
-        ):
+        while _is_spread(node, builder) and (operands := builder.memory.link(node).operands):
             if fakes.is_expanded(builder.values[node]) and not keeps_expansion:
                 break
             steps.append(node)
@@ -176,13 +175,18 @@ class _Outputs:
 
     def _comes_of_a_copy(self, old: fx.Node) -> bool:
         """Whether a call that only lays its operand out anew had a say in the node's strides."""
-        graph, strides = self.builder.lowered.annotated, self.builder.lowered.strides
-        return any(
-            (schemas.name_of(call.op) in _LAY_OUT or call.arguments.get("memory_format"))
-            and fakes.same_shape(graph.values[node], graph.values[node.all_input_nodes[0]])
-            for node in strides.upstream(old)
-            if (call := graph.calls.get(node))
-        )
+        lowered = self.builder.lowered
+        return any(_lays_out(node, lowered.annotated) for node in lowered.strides.upstream(old))
+
+
+def _lays_out(node: fx.Node, graph: Annotated) -> bool:
+    call = graph.calls.get(node)
+    if not call or not (
+        schemas.name_of(call.op) in _LAY_OUT or call.arguments.get("memory_format")
+    ):
+        return False
+    operands = tensors_in([graph.values.get(source) for source in node.all_input_nodes])
+    return any(fakes.same_shape(graph.values[node], operand) for operand in operands)
 
 
 def _leaves(trail: Trail) -> set[fx.Node]:

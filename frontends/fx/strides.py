@@ -45,7 +45,7 @@ class Facts(NamedTuple):
     """Its elements fill their memory, each once."""
     exact: Layout
     loose: Layout
-    """The same, but for an expanded input, of which the copy then makes a contiguous tensor."""
+    """The same, unless an input is expanded: the new graph may then have it contiguous instead."""
 
 
 class Strides:
@@ -226,9 +226,8 @@ class Strides:
         # The axes of an expanded input take the order that they have here, or in other operands.
         *_, exact, loose = self._unknown(node, operands)
         is_in_order = _long(facts.loose.axes) == sorted(_long(facts.loose.axes))
-        if not self._is_copy or (
-            is_in_order and all(fakes.is_contiguous(values[n]) for n in operands)
-        ):
+        is_in_order &= all(fakes.is_contiguous(values[operand]) for operand in operands)
+        if is_in_order or not self._is_copy:
             loose = Layout(self._names["dense", facts.loose.base], facts.loose.axes)
         return facts._replace(is_dense=True, exact=exact, loose=loose)
 
