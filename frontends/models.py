@@ -1,24 +1,20 @@
 """Each kind of model that can be optimized, and the way in for it."""
 
-import contextlib
 import dataclasses
 import os
 from typing import Any
 
-import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError, OptionError
+from rewrite_engine.frontends.exporting import export
 from rewrite_engine.frontends.graph_module import check_inputs, optimize_graph_module
 from rewrite_engine.frontends.job import Inputs, Job, Outcome
 from rewrite_engine.frontends.program import optimize_program
 from rewrite_engine.frontends.trace import TracedFunction
-
-_CONTIGUOUS = torch.ops.aten.contiguous.default
 
 
 def optimize_model(model: Any, job: Job) -> Outcome:
@@ -56,40 +52,6 @@ def optimize_model(model: Any, job: Job) -> Outcome:
         "a model is an ExportedProgram, a GraphModule, an nn.Module or a traced function, "
         f"not {type(model).__name__}{advice}"
     )
-
-
-def export(module: nn.Module, examples: Inputs | None) -> ExportedProgram:
-    if examples is None:
-        raise ModelError(f"{type(module).__name__} is an nn.Module, so it needs example inputs")
-    # Export takes one tensor that is passed twice for one input.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, _own_tensor, tuple(examples))
-    # What was made in inference mode can be written only there.
-    is_frozen = any(t.is_inference() for t in (*module.parameters(), *module.buffers()))
-    try:
-        with (
-            torch.inference_mode() if is_frozen else contextlib.nullcontext(),
-            _KeepingContiguous(),
-        ):
-            return torch.export.export(module, args, kwargs)
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        message = f"{type(module).__name__} cannot be exported with these example inputs: {reason}"
-        raise ModelError(message) from error
-
-
-class _KeepingContiguous(TorchFunctionMode):
-    """Export records no `contiguous` of a tensor that already is, though the next may not be."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (torch.Tensor.contiguous, _CONTIGUOUS) and args[0].is_contiguous(**kwargs):
-            # Export follows tensors by identity, so a copy that may be made needs one of its own.
-            return _CONTIGUOUS(torch.ops.aten.alias.default(args[0]), **kwargs)
-        return func(*args, **kwargs)
-
-
-def _own_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
 
 
 def _check_examples(program: ExportedProgram, examples: Inputs) -> None:

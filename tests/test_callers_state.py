@@ -18,6 +18,7 @@ MODES = {
     "inference": torch.inference_mode,
     "no_grad": torch.no_grad,
     "meta device": lambda: torch.device("meta"),
+    "no hooks": lambda: torch.autograd.graph.disable_saved_tensors_hooks("none"),
 }
 
 
@@ -85,3 +86,10 @@ def test_a_model_may_be_made_and_optimized_in_inference_mode():
 def test_check_judges_a_rule_alike_under_autocast():
     with torch.autocast("cpu"), torch.inference_mode():
         assert check("matmul", instances=5).ok
+
+
+def test_a_traced_graph_keeps_a_cast_that_only_autocast_needs():
+    traced = fx.symbolic_trace(lambda x: (x @ x).float().t().exp().t())
+    result = optimize(traced, x := torch.randn(3, 3)).model
+    with torch.autocast("cpu"):
+        assert_close(result(x), traced(x))

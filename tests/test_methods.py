@@ -124,3 +124,19 @@ def test_a_quantised_weight_in_a_buffer_keeps_its_transpose():
     quantized = torch.ops.quantized_decomposed
     model = Function(linear, w=torch.ones(4, 3, dtype=torch.int8))
     assert not RewritePass()(to_edge(export(model, torch.randn(2, 3))).exported_program()).modified
+
+
+@pytest.mark.parametrize("partitioners", [[], [XnnpackPartitioner()]], ids=["portable", "xnnpack"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, x: (x.t().t(),),
+        lambda _, x: (x.relu(), x.t().relu().t()),
+        lambda m, x: (x.relu(), m.last + 1, m.last.copy_(x.relu()))[:2],
+    ],
+    ids=["an input", "another output", "an update"],
+)
+def test_an_output_that_equals_another_value_gets_a_copy_that_lowers(function, partitioners):
+    x, model = torch.randn(2, 3), Function(function, last=torch.zeros(2, 3))
+    edge = to_edge_transform_and_lower(export(model, x), [RewritePass()], partitioners)
+    assert_close(outputs(edge, (x,), (x,)), [model(x)[0]] * 2)

@@ -165,3 +165,23 @@ def test_what_could_be_written_before_the_backward_pass_still_can(function, writ
     model, x = Function(function, w=weight(2, 3)), torch.randn(2, 3)
     result = optimize(model, x).model
     assert_close(gradient_after(write, result, x), gradient_after(write, model, x))
+
+
+def test_a_layer_of_torchs_own_may_write_a_weight_that_the_graph_reads():
+    class Tied(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = nn.Embedding.from_pretrained(torch.arange(12.0).view(4, 3), max_norm=1)
+
+        def forward(self, words):
+            return self.table(words) @ self.table.weight.t()
+
+    words = torch.tensor([1, 3])
+    assert_close(optimize(fx.symbolic_trace(Tied()), words).model(words), Tied()(words))
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.t_, torch.Tensor.detach_])
+def test_a_module_may_count_on_contiguous_giving_the_same_tensor(change):
+    model = Function(lambda _, x: (y := x * 2, change(y.contiguous()))[0] + 1)
+    x = torch.randn(3, 3)
+    assert_close(optimize(model, x).model(x), model(x))

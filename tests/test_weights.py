@@ -131,3 +131,18 @@ def test_without_folding_no_rule_counts_on_a_buffers_number(unlift):
     result = optimize(program, rules="fusion", fold_constants=False).model
     checks.weights(result)["factor"].fill_(1.0)
     assert_close(checks.runnable(result)(x), 2 * F.gelu(x))
+
+
+def test_a_parameter_keeps_its_gradient_hook():
+    model, x = Function(lambda m, x: x @ m.w.t(), w=weight(4, 3)), torch.randn(2, 3)
+    model.w.register_hook(torch.zeros_like)
+    result = optimize(model, x).model
+    result(x).sum().backward()
+    assert [p.grad.any().item() for p in result.parameters()] == [False]
+
+
+def test_a_called_module_keeps_its_backward_hook():
+    model, x = nn.Sequential(nn.ReLU()), torch.rand(2, 3, requires_grad=True)
+    model[0].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
+    traced = fx.symbolic_trace(model)
+    assert_close(torch.autograd.grad(optimize(traced, x).model(x).sum(), x)[0], x * 0 + 3)

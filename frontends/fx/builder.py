@@ -21,7 +21,7 @@ from rewrite_engine.frontends.fx.propagate import run_node
 from rewrite_engine.frontends.fx.symbols import Source
 from rewrite_engine.frontends.fx.views import Views
 from rewrite_engine.sizes import Dim, Shape, Size
-from rewrite_engine.terms import Op, Type
+from rewrite_engine.terms import Op, Type, unary_op
 
 aten = torch.ops.aten
 
@@ -176,7 +176,7 @@ class Builder:
     def _with_dim_order(
         self, op: OpOverload, arguments: dict[str, Any], type: Type
     ) -> tuple[OpOverload, dict[str, Any]]:
-        if op in self._seen or not any(seen.namespace == "dim_order_ops" for seen in self._seen):
+        if not self._seen.isdisjoint([aten.clone.default, aten._to_copy.default]):
             return op, arguments
         name = "_clone_dim_order" if op is aten.clone.default else "_to_dim_order_copy"
         op = schemas.overload(f"dim_order_ops::{name}", "default")
@@ -250,11 +250,20 @@ class Builder:
 
     def copy(self, node: fx.Node, old: fx.Node) -> fx.Node:
         """A contiguous copy, on behalf of an old node."""
-        format = None if self.style is Style.EDGE else torch.contiguous_format
-        arguments = {"self": node, "memory_format": format}
+        arguments = {"self": node, "memory_format": torch.contiguous_format}
         new = self.call(aten.clone.default, arguments, self.type_of(node))
         self.put_back[new] = old
         return new
+
+    def edge_copy(self, node: fx.Node, is_update: bool) -> fx.Node:
+        """A copy of an output. No clone: XNNPACK drops those, and then refuses what is left.
+
+        The runtime copies a view if it is returned, but not if it is written back to a buffer.
+        """
+        type = self.type_of(node)
+        if is_update or sum(isinstance(size, Size) for size in type.shape) > 1:
+            return self.permute(node, tuple(range(len(type.shape))))
+        return self.term(unary_op("view", "size", type.shape), [node], type, None)
 
     def contiguous(self, node: fx.Node, old: fx.Node) -> fx.Node:
         """The same values, contiguous whichever strides the inputs have."""

@@ -92,7 +92,7 @@ def _split_in_training(
     chosen: list[int],
     read: set[int],
 ) -> set[int]:
-    """The trainable weights that would be stored in several forms, and so train apart."""
+    """The trainable weights that would be stored in several forms, or lose their hooks."""
     annotated = lowered.annotated
     called = [
         attribute(annotated.module, n.target) for n in annotated.nodes if n.op == "call_module"
@@ -103,7 +103,8 @@ def _split_in_training(
     for first, count in forms.items():
         tensors = [annotated.stored[lowered.sources[graph.nodes[i].origin]] for i in tied[first]]
         stays = not read.isdisjoint(tied[first]) or fakes.storage_of(tensors[0]) in in_modules
-        if count + stays > 1 and any(tensor.requires_grad for tensor in tensors):
+        has_hooks = any(t._backward_hooks or t._post_accumulate_grad_hooks for t in tensors)
+        if has_hooks or (count + stays > 1 and any(tensor.requires_grad for tensor in tensors)):
             split.update(tied[first])
     return split
 

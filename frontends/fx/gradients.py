@@ -55,15 +55,15 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
         saved.append(tensor)
         return tensor
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-        try:
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
             given = {
                 source: pytree.tree_map_only(torch.Tensor, _tracked, values[source])
                 for source in call.all_input_nodes
             }
             given[call] = run(call, given)
-        except Exception:
-            return True
+    except Exception:
+        return True
     storages = set(map(fakes.storage_of, tensors_in(given[subject])))
     return any(fakes.storage_of(tensor) in storages for tensor in saved)
 

@@ -8,10 +8,24 @@ import torch
 from torch import fx
 
 from rewrite_engine.frontends.fx import assumptions, fakes, natures, schemas
+from rewrite_engine.frontends.fx.boundary import Boundary
 from rewrite_engine.frontends.fx.calls import Annotated, Call, nodes_in, tensors_in
 
 _CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
 _COPIES = ("clone", "contiguous", "to", "_to_copy")
+
+
+def reasons(
+    graph: Annotated, boundary: Boundary, is_edge: bool, has_gradients: bool
+) -> dict[fx.Node, str]:
+    found = dict.fromkeys(boundary.watched, "it is a preserved module's argument or result")
+    if not (is_edge or boundary.exact_strides):
+        found |= dict.fromkeys(_ends_of_channels_last(graph), "it sets a dim order")
+    if has_gradients:
+        found |= dict.fromkeys(_snapshots(graph), "autograd may keep it")
+    if graph.sizes_are_guessed:
+        found |= dict.fromkeys(_idle_casts(graph), "under autocast it is a real cast")
+    return found
 
 
 def shaped_at_run_time(graph: Annotated, admits_one: bool) -> set[fx.Node]:
@@ -80,7 +94,7 @@ def _shapes_at_one(node: fx.Node, call: Call, graph: Annotated, symbol: Any) -> 
     return [[*map(number, tensor.shape)] for tensor in tensors_in(graph.values[node])], real
 
 
-def ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
+def _ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
     """The copies that make a tensor contiguous which was put in channels-last memory.
 
     A runtime's kernels need the dim orders of their operands to agree.
@@ -98,13 +112,27 @@ def ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
                 yield node
 
 
-def snapshots(graph: Annotated) -> Iterator[fx.Node]:
+def _snapshots(graph: Annotated) -> Iterator[fx.Node]:
     """Clones of inputs and buffers, which autograd may keep while the caller writes those."""
     for node, call in graph.calls.items():
         if call.op is torch.ops.aten.clone.default and call.arguments["memory_format"] is None:
-            source = call.arguments["self"]
-            while (inner := graph.calls.get(source)) and natures.is_view(inner.op):
-                source = next(iter(inner.arguments.values()))
+            source = _viewed(call.arguments["self"], graph)
             is_weight = isinstance(graph.stored.get(source), torch.nn.Parameter)
-            if isinstance(source, fx.Node) and not source.op.startswith("call") and not is_weight:
+            if not (source.op.startswith("call") or is_weight or source in graph.literals):
                 yield node
+
+
+def _idle_casts(graph: Annotated) -> Iterator[fx.Node]:
+    """Casts of a computed value to its own dtype, which under autocast may be another."""
+    for node, call in graph.calls.items():
+        if schemas.name_of(call.op) in ("to", "_to_copy", "type_as"):
+            operand = call.arguments["self"]
+            is_idle = graph.values[operand].dtype == graph.values[node].dtype
+            if is_idle and _viewed(operand, graph).op.startswith("call"):
+                yield node
+
+
+def _viewed(node: fx.Node, graph: Annotated) -> fx.Node:
+    while (call := graph.calls.get(node)) and natures.is_view(call.op):
+        node = next(iter(call.arguments.values()))
+    return node

@@ -110,20 +110,6 @@ class _Lowering:
         is_input = leaf.op == "placeholder" and leaf not in self.annotated.stored
         return is_input and not self.boundary.is_guarded and leaf not in self.boundary.free_inputs
 
-    def _hold(self) -> None:
-        graph, boundary, result = self.annotated, self.boundary, self.result
-        reasons = dict.fromkeys(boundary.watched, "it is a preserved module's argument or result")
-        admits_one = bool(self.symbols.sources) and not (
-            boundary.is_guarded or graph.sizes_are_guessed
-        )
-        result.unsure = held.shaped_at_run_time(graph, admits_one)
-        reasons |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
-        if not (result.is_edge or boundary.exact_strides):
-            reasons |= dict.fromkeys(held.ends_of_channels_last(graph), "it sets a dim order")
-        if result.has_gradients:
-            reasons |= dict.fromkeys(held.snapshots(graph), "autograd may keep it")
-        result.held.update(reasons)
-
     def _is_plain_view(self, node: fx.Node, call: Call) -> bool:
         """An `as_strided` that takes a contiguous tensor whole, as pooling to one pixel leaves."""
         if schemas.name_of(call.op) not in ("as_strided", "as_strided_copy"):
@@ -138,7 +124,11 @@ class _Lowering:
 
     def run(self) -> Lowered:
         result, nodes = self.result, self.annotated.nodes
-        self._hold()
+        graph, boundary = self.annotated, self.boundary
+        admits_one = not (boundary.is_guarded or graph.sizes_are_guessed)
+        result.unsure = held.shaped_at_run_time(graph, admits_one and bool(self.symbols.sources))
+        result.held |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
+        result.held |= held.reasons(graph, boundary, result.is_edge, result.has_gradients)
         for node in nodes:
             is_size = isinstance(self.values.get(node), _SIZES) and node.op.startswith("call")
             if is_size and node not in result.unsure:

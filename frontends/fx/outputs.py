@@ -124,6 +124,8 @@ class _Outputs:
     def _apart(self, slot: int) -> fx.Node:
         """The output in new memory, copied where that costs least."""
         builder, trail = self.builder, self.after[slot]
+        if builder.style is Style.EDGE:
+            return builder.edge_copy(self.slots[slot], slot in self.boundary.updates)
         old_value = builder.lowered.annotated.values[self.olds[slot]]
         keeps_expansion = fakes.is_expanded(old_value) and slot not in self.boundary.free_outputs
         steps, node, start = [], self.slots[slot], 0

@@ -32,6 +32,7 @@ from rewrite_engine.frontends.fx.natures import aliased_arguments, draws, is_pur
 from rewrite_engine.frontends.fx.shells import shell_of
 
 _TORCH_MODULES = ("torch", "_operator", "builtins", "math")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _STRIDE_METHODS = {"stride", "is_contiguous", "storage_offset", "data_ptr", "untyped_storage"}
 
 _Seen = tuple[Any, dict[str, Any] | None, Any]
@@ -237,7 +238,8 @@ def _interpret(
     written = [t for op, a, _ in seen if a for t in tensors_in(written_by(op, a))]
     storages = {fakes.storage_of(tensor) for tensor in written} - {None}
     writes = [n for n in inputs if storages & set(map(fakes.storage_of, tensors_in(given[n])))]
-    if not _is_torchs_own(node, graph.module, given):
+    is_harmless = all(a is not None and is_pure(op, a) for op, a, _ in seen)
+    if not _is_torchs_own(node, graph.module, given) or _shares_state(node, graph, is_harmless):
         graph.observed[node] = Observed(tuple(writes), tuple(inputs), False, is_foreign=True)
         return
     if switched := _switched_by_mode(node, graph.module):
@@ -254,7 +256,6 @@ def _interpret(
         return
     # Python code may hand back its operand for some strides and a copy for others.
     may_alias = not seen or any(a is None or aliased_arguments(op) for op, a, _ in seen)
-    is_harmless = all(a is not None and is_pure(op, a) for op, a, _ in seen)
     ops = [op for op, a, _ in seen if a is not None and not draws(op, a) and not may_alias]
     graph.observed[node] = Observed(
         tuple(writes),
@@ -268,7 +269,7 @@ def _is_torchs_own(node: fx.Node, module: fx.GraphModule, given: dict[fx.Node, A
     if node.op == "call_module":
         return all(
             type(part).__module__.startswith("torch.nn.")
-            and not (part._forward_hooks or part._forward_pre_hooks or part._backward_hooks)
+            and not any(getattr(part, hooks) for hooks in _HOOKS)
             and "forward" not in vars(part)
             for part in attribute(module, node.target).modules()
         )
@@ -279,6 +280,17 @@ def _is_torchs_own(node: fx.Node, module: fx.GraphModule, given: dict[fx.Node, A
     owner = type(arguments[0]) if node.op == "call_method" else node.target
     home = getattr(owner, "__module__", None) or "torch"
     return home.partition(".")[0] in _TORCH_MODULES
+
+
+def _shares_state(node: fx.Node, graph: Annotated, is_harmless: bool) -> bool:
+    """Whether a called module may write a tensor of its own that the graph reads too."""
+    if node.op != "call_module":
+        return False
+    called = attribute(graph.module, node.target)
+    tensors = [*called.buffers(), *(() if is_harmless else called.parameters())]
+    state = set(map(fakes.storage_of, tensors))
+    read = graph.module.graph.find_nodes(op="get_attr", sort=False) if state else ()
+    return any(fakes.storage_of(attribute(graph.module, n.target)) in state for n in read)
 
 
 def _switched_by_mode(node: fx.Node, module: fx.GraphModule) -> list[torch.nn.Module]:
