@@ -87,7 +87,7 @@ def test_a_copy_that_is_put_back_counts():
 
 def test_a_shuffle_that_becomes_a_cat_still_moves_its_data():
     def shuffle(a, b):
-        return torch.cat([a, b], 1).view(4, 2, 4, 6).transpose(1, 2).reshape(4, 8, 6)
+        return torch.cat([a.tril(), b.tril()], 1).view(4, 2, 4, 6).transpose(1, 2).reshape(4, 8, 6)
 
     result = optimize(captured(shuffle, X, X.clone()))
     fields = result.report.to_dict()["after"]

@@ -100,4 +100,4 @@ def test_only_the_api_and_the_command_line_wire_the_folders_together(folder, for
         if any(name.startswith(forbidden) for name in imports(path))
     }
     wiring = {name for name in crossing if name.startswith(("api", "cli", "__init__"))}
-    assert crossing - wiring == ({"database"} if folder == "rewrite_engine" else set())
+    assert crossing == wiring

@@ -168,6 +168,13 @@ def test_a_kernel_that_is_always_contiguous_is(name):
             assert all(y.is_contiguous() for y in torch.utils._pytree.tree_leaves(results))
 
 
+@pytest.mark.parametrize("name", FAMILIES["contiguous_unless_image"])
+def test_a_join_of_few_axes_is_contiguous(name):
+    for x, axis, count in itertools.product([*layouts(2, 3), *layouts(2, 3, 4)], (0, 1), (1, 2)):
+        joined = getattr(aten, name)([x] * count, axis)
+        assert joined.is_contiguous() or joined.dim() > 3
+
+
 def test_a_linear_of_any_rank_is_contiguous():
     for x, w in itertools.product(layouts(2, 3, 4, 3), layouts(*_SQUARE)):
         assert F.linear(x, w, w[0]).is_contiguous() and (w @ x.mT).is_contiguous()

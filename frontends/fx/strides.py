@@ -60,6 +60,7 @@ class Strides:
         self.graph, self.symbols = graph, symbols
         self._always_contiguous = families["always_contiguous"]
         self._ordered_like_operand = families["ordered_like_operand"]
+        self._unless_image = families["contiguous_unless_image"]
         self._images = families["contiguous_or_channels_last"]
         self._keeps_gaps = families["keeps_gaps"]
         self._is_free = is_free
@@ -147,6 +148,7 @@ class Strides:
         if self._names_format(node):
             return True
         tensors = tensors_in(self.graph.values.get(node))
+        is_listed |= name in self._unless_image and all(t.dim() < 4 for t in tensors)
         return all(fakes.is_contiguous(t) and (is_listed or len(_extents(t)) < 2) for t in tensors)
 
     def _derive(self, node: fx.Node) -> Facts:
