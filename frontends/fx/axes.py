@@ -12,8 +12,8 @@ _EMPTY_MEANS_ALL = {"sum", "nansum", "mean", "amax", "amin", "var", "std", "var_
 
 
 def with_normal_axes(term: Term, description: Description | None) -> Term:
-    roles = description.roles if description else {}
-    names = [name for name in term.op.params if roles.get(name) in _AXIS_ROLES]
+    roles = description.roles.items() if description else ()
+    names = [name for name, role in roles if role in _AXIS_ROLES and name in term.op.params]
     if not names:
         return term
     axes = {name: normal_axes(term, description, name, term[name]) for name in names}

@@ -93,7 +93,9 @@ def _fills_memory(value: torch.Tensor, order: Sequence[int]) -> bool:
 
 def has_default_dim_order(value: torch.Tensor) -> bool:
     """ExecuTorch reads a dim order from all the strides, those of unit axes too."""
-    return is_contiguous(value) and memory_order(value) == list(range(value.dim()))
+    if value._has_symbolic_sizes_strides:
+        return is_contiguous(value) and memory_order(value) == list(range(value.dim()))
+    return value.is_contiguous() and sorted(steps := value.stride(), reverse=True) == [*steps]
 
 
 def is_either_format(tensor: torch.Tensor) -> bool:
