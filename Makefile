@@ -50,7 +50,7 @@ $(VENV)/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
 # The `test` extra without ExecuTorch, which needs a later numpy.
 $(LOWEST)/.installed: pyproject.toml constraints-lowest.txt | $(LOWEST)/bin/python
 	$(LOWEST)/bin/python -m pip install --quiet --constraint constraints-lowest.txt --editable . \
-		build hypothesis pytest pytest-xdist 'setuptools>=77' timm torchvision transformers
+		build expecttest hypothesis pytest pytest-xdist 'setuptools>=77' timm torchvision transformers
 	touch $@
 
 # Torch comes first and is held, or ExecuTorch would pick an older one. A torch past the upper bound

@@ -63,8 +63,8 @@ def test_every_built_in_rule_is_instantiated_and_sound(name):
             id="a custom op",
         ),
         pytest.param(
-            "clamp(x, 0, 6) => relu(x)  if is_float(x)",
-            "clamp(x, 0, 6) => relu6(x)  if is_float(x)",
+            "hardtanh(x, 0, 6) => relu(x)  if is_float(x)",
+            "hardtanh(x, 0, 6) => relu6(x)  if is_float(x)",
             id="a dropped threshold",
         ),
         pytest.param(

@@ -32,6 +32,8 @@ SEED = int(os.environ.get("FUZZ_SEED", "0"))
 @pytest.mark.fuzz
 @pytest.mark.parametrize("route", routes.SHARES, ids=lambda route: route.__name__)
 def test_no_program_is_changed_for_the_worse(route):
+    if route is routes.edge:
+        pytest.importorskip("executorch")
     share = routes.SHARES[route] / sum(routes.SHARES.values())
 
     @seed(SEED)
