@@ -64,6 +64,7 @@ ANY_STRIDES = {
     "view of a moved op": lambda x: copy(x.permute(NHWC).cos().permute(NCHW)).view(-1) + 1,
     "view of bits": lambda x: copy(x).view(torch.int16) + 1,
     "output": lambda x: torch.cat([x.transpose(1, 2).transpose(1, 2)]).flip(0),
+    "wider output": lambda x: x.repeat(1, 1, 1, 1, 1).mT.cosh().mT,
     "draw": lambda x: torch.rand_like(x.permute(NHWC).relu().permute(NCHW)),
     "dropout": lambda x: F.dropout(copy(x).exp(), 0.5),
     "storage": lambda x: copy(x).neg().as_strided((2, 3), (7, 2)) + 1,

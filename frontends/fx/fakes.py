@@ -68,6 +68,10 @@ def same_shape(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.dim() == b.dim() and all(map(_is_equal, a.shape, b.shape))
 
 
+def same_count(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return _is_equal(a.numel(), b.numel())
+
+
 def is_contiguous(value: Any) -> bool:
     """Certainly so, whatever the symbolic sizes; this adds no guard."""
     if not is_strided(value):

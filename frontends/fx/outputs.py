@@ -188,7 +188,7 @@ def _lays_out(node: fx.Node, graph: Annotated) -> bool:
     ):
         return False
     operands = tensors_in([graph.values.get(source) for source in node.all_input_nodes])
-    return any(fakes.same_shape(graph.values[node], operand) for operand in operands)
+    return any(fakes.same_count(graph.values[node], operand) for operand in operands)
 
 
 def _leaves(trail: Trail) -> set[fx.Node]:
