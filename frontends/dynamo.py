@@ -15,6 +15,7 @@ from rewrite_engine.api import new_pipeline
 from rewrite_engine.errors import OptionError
 from rewrite_engine.frontends.caller import undisturbed
 from rewrite_engine.frontends.fx import fakes
+from rewrite_engine.frontends.fx.calls import tensors_in
 from rewrite_engine.frontends.graph_module import optimize_graph_module
 from rewrite_engine.frontends.job import Job
 from rewrite_engine.language.rule import did_you_mean
@@ -44,10 +45,17 @@ def backend(
     # A backward graph is compiled long after this call, so bad options are refused here.
     new_pipeline(*search)
     then = _next_compiler(options.get("then"))
+    trains = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(example_inputs))
 
     def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         # AOTAutograd has recorded each output's strides, and replays views by them.
-        job = Job(new_pipeline(*search), fold_constants=False, exact_strides=True, is_guarded=True)
+        job = Job(
+            new_pipeline(*search),
+            fold_constants=False,
+            exact_strides=True,
+            hides_views=trains,
+            is_guarded=True,
+        )
         with undisturbed(), fakes.for_real():
             outcome = optimize_graph_module(graph, job)
         _log.info("%s", job.pipeline.report)

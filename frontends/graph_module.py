@@ -28,6 +28,7 @@ def optimize_graph_module(module: fx.GraphModule, job: Job) -> Outcome:
         free_outputs=set(free_outputs),
         folds_constants=job.fold_constants,
         exact_strides=job.exact_strides,
+        hides_views=job.hides_views,
         is_guarded=job.is_guarded,
     )
     rewritten = rewrite(annotated, boundary, job.pipeline)

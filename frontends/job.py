@@ -28,6 +28,7 @@ class Job:
     free_inputs: Sequence[int] = ()
     free_outputs: Sequence[int] = ()
     exact_strides: bool = False
+    hides_views: bool = False
     is_guarded: bool = False
     shares_buffers: bool = False
     """Whether the model is one of several methods, of which another may write its buffers."""

@@ -253,3 +253,13 @@ def test_the_next_compiler_may_take_its_arguments_in_a_list(then):
     x, y = torch.randn(2, 2, 3, 4, requires_grad=True)
     found, expected = compiled(function, then=then)[0](x, y), function(x, y)
     assert_close(*(torch.autograd.grad(z.sum(), (x, y)) for z in (found, expected)))
+
+
+def test_an_output_that_was_no_view_may_be_written_in_training():
+    def function(x, y):
+        return x.t() + y.t()
+
+    x, y = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
+    fast, graphs = compiled(function)
+    assert_close(torch.autograd.grad(fast(x, y).mul_(2).sum(), x)[0], torch.full((2, 3), 2.0))
+    assert graphs.count(aten.t.default, aten.permute.default)[0] == 1

@@ -185,3 +185,12 @@ def test_a_module_may_count_on_contiguous_giving_the_same_tensor(change):
     model = Function(lambda _, x: (y := x * 2, change(y.contiguous()))[0] + 1)
     x = torch.randn(3, 3)
     assert_close(optimize(model, x).model(x), model(x))
+
+
+def test_outputs_that_share_memory_only_at_size_one_still_do():
+    def function(x):
+        y = x.transpose(0, 1).tril()
+        return y, y.transpose(0, 1).contiguous().transpose(0, 1)
+
+    whole, again = traced(function, x := torch.ones(1, 3, 4))(x)
+    assert whole.data_ptr() == again.data_ptr()

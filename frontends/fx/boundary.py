@@ -22,5 +22,7 @@ class Boundary:
     """Whether the weights' present contents may be counted on."""
     exact_strides: bool = False
     """Whether every output keeps its strides, and not only a contiguous one."""
+    hides_views: bool = False
+    """Whether the graph runs in an autograd function, which lets nobody write a view it returns."""
     is_guarded: bool = False
     """Whether the caller sees to it that inputs have the traced strides, and no new unit size."""

@@ -173,12 +173,13 @@ class CallEmitter:
         try:
             with fakes.quiet():
                 self.builder.evaluate(new, node.type)
-        except (RuntimeError, ValueError):
-            # Some ops look at their data. The old call did run, on the same values.
+            self._check_value(new, node)
+        except (RuntimeError, ValueError, RewriteError):
+            # A fake kernel may need data, or be wrong. The old call did run, on the same values.
             if node.rules:
                 raise
+            self.builder.values[new] = self.old_values.get(source)
             return False
-        self._check_value(new, node)
         return True
 
     def _are_alike(self, mapping: _Operands) -> bool:

@@ -9,6 +9,7 @@ from rewrite_engine.frontends.fx import fakes, natures, schemas, spelling
 from rewrite_engine.frontends.fx.calls import is_item, nodes_in, tensors_in
 from rewrite_engine.frontends.fx.strides import Strides
 from rewrite_engine.sizes import merged_axes
+from rewrite_engine.terms import is_symbolic
 
 
 class Link(NamedTuple):
@@ -103,7 +104,9 @@ class Memory:
             return Link([operand])
         facts, sharing = self.strides[operand], self._sharing(node, [operand])
         has_format = self.graph.calls[node].arguments.get("memory_format") is not None
-        if facts.is_fixed or (name == "to" and not has_format):
+        # A dynamic size may be 1, and then a permute of its axis needs no copy.
+        is_decided = facts.is_fixed and (bool(sharing) or not is_symbolic(before.shape))
+        if is_decided or (name == "to" and not has_format):
             return Link(sharing)
         return Link([operand], False, bool(sharing) or self._is_guessed or not facts.is_known)
 

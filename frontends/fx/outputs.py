@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+import torch
 from torch import fx
 
 from rewrite_engine.frontends.fx import fakes, gradients, schemas, spelling
@@ -50,7 +51,17 @@ class _Outputs:
             if slot in shared and (new is not self.slots[slot] or not self._shares(slot, shared)):
                 trail, upstream = self.before[slot], self.builder.lowered.strides.upstream(old)
                 self.builder.object(_SHARED, trail.forks, trail.nodes, upstream.union(trail.nodes))
+        if self.boundary.hides_views:
+            done = {key: self._hidden(key[0], new) for key, new in done.items()}
         return {slot: done.get(self._key(slot), new) for slot, new in self.slots.items()}
+
+    def _hidden(self, old: fx.Node, new: fx.Node) -> fx.Node:
+        """Autograd takes a detached view for a tensor of its own."""
+        builder, call = self.builder, self.builder.lowered.annotated.calls.get(old)
+        was_view = builder.old_memory.link(old).operands and (not call or call.op.is_view)
+        if was_view or builder.untouched.get(new) is old or not builder.memory.link(new).operands:
+            return new
+        return builder.call(torch.ops.aten.detach.default, {"self": new}, builder.type_of(new))
 
     def _key(self, slot: int) -> tuple[fx.Node, fx.Node, bool]:
         return self.olds[slot], self.slots[slot], slot in self.boundary.free_outputs

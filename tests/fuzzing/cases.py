@@ -153,7 +153,9 @@ def _compare(case, model, original, result, before):
             for new, old, how in zip(again.outputs, expected.outputs, closeness, strict=True):
                 checks.assert_same_value(new, old, how)
         traced = traced or expected
-    checks.assert_always_contiguous(runs)
+    # With unit axes, the strides above may miss those of which a join makes channels-last.
+    if not (program.has("cat", "stack") and any(1 in x.shape for x in program.inputs())):
+        checks.assert_always_contiguous(runs)
 
 
 def _has_state(program):
