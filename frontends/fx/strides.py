@@ -163,7 +163,7 @@ class Strides:
             return self._following(node, operands, whole.is_known, whole.is_dense)
         if op is None:
             return self._unknown(node, operands)
-        if self._sets_layout(node, op) and node not in self.stale:
+        if self._sets_layout(node, op):
             return self._fixed(node)
         if not operands or not torch.is_tensor(self.graph.values[operands[0]]):
             return self._following(node, operands, self._has_plain_operands(node, operands), False)
