@@ -153,8 +153,8 @@ def _compare(case, model, original, result, before):
             for new, old, how in zip(again.outputs, expected.outputs, closeness, strict=True):
                 checks.assert_same_value(new, old, how)
         traced = traced or expected
-    # With unit axes, the strides above may miss those of which a join makes channels-last.
-    if not (program.has("cat", "stack") and any(1 in x.shape for x in program.inputs())):
+    # With unit axes, the strides above may miss those of which an op makes channels-last.
+    if not (program.has(*_FOLLOWS_FORMAT) and any(1 in x.shape for x in program.inputs())):
         checks.assert_always_contiguous(runs)
 
 
@@ -199,6 +199,8 @@ RESTRIDED = [
     lambda x: torch.stack([x, x], -1)[..., 1],
     lambda x: x[:1].expand(x.shape),
 ]
+_FOLLOWS_FORMAT = ["cat", "stack", "pad"]
+_FOLLOWS_FORMAT += [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (2, 3)]
 _ATTENTION = "scaled_dot_product_attention"
 _READS_INDICES = ("index_select", "index_fill", "index_add", "index_copy", "gather", "scatter")
 _READS_INDICES += ("scatter_add", "scatter_reduce")
@@ -279,4 +281,6 @@ def _check_second_run(case, first, examples):
     if is_complete and case.route != "python":
         is_cheaper = second.report.after.cost < second.report.before.cost
         what = "found a cheaper graph" if is_cheaper else "changed the graph"
-        assert not second._outcome.rewritten.is_changed, f"a second run {what}"
+        # A fused op makes a core graph one in which a copy and a view may be spelled `reshape`.
+        may_respell = not is_cheaper and "rms_norm" in checks.graph_module(first.model).code
+        assert may_respell or not second._outcome.rewritten.is_changed, f"a second run {what}"
