@@ -74,6 +74,9 @@ def _try_compiled(case):
 
     try:
         expected, old_gradients = runs(backend="aot_eager")
+        # Tracing lets some writes pass that autograd itself refuses.
+        if program.trains:
+            checks.trained(routes.compiled(program, case.is_dynamic).model, program.inputs())
     except Exception as error:
         raise Untraceable from error
     found, new_gradients = runs(backend="rewrite_engine", options=options)
