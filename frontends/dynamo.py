@@ -11,14 +11,15 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch._aot_autograd.utils import make_boxed_func
 
-from rewrite_engine.api import new_pipeline
+from rewrite_engine.api.optimizing import new_pipeline
 from rewrite_engine.errors import OptionError
-from rewrite_engine.frontends.caller import undisturbed
-from rewrite_engine.frontends.fx import fakes
-from rewrite_engine.frontends.fx.calls import tensors_in
-from rewrite_engine.frontends.graph_module import optimize_graph_module
-from rewrite_engine.frontends.job import Job
 from rewrite_engine.language.rule import did_you_mean
+
+from .pytorch.models.caller import undisturbed
+from .pytorch.models.graph_module import optimize_graph_module
+from .pytorch.models.job import Job
+from .pytorch.ops import fakes
+from .pytorch.ops.calls import tensors_in
 
 __all__ = ["backend"]
 

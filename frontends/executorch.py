@@ -12,13 +12,15 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from rewrite_engine.api import Rules, listed_rules, new_pipeline, run
-from rewrite_engine.cost import CostFunction
+from rewrite_engine.api.optimizing import Rules, listed_rules, new_pipeline, run
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.fx import schemas
-from rewrite_engine.frontends.job import Job
+from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.limits import Limits
-from rewrite_engine.report import Report
+from rewrite_engine.report.summary import Report
+from rewrite_engine.rules import TARGETS
+
+from .pytorch.models.job import Job
+from .pytorch.ops import schemas
 
 __all__ = ["RewritePass"]
 
@@ -113,4 +115,4 @@ def _delegation_rules(model: ExportedProgram | fx.GraphModule) -> list[Path]:
         for op, value in calls
     )
     names = ["delegation", "delegation_quantized"] if has_groups else ["delegation"]
-    return [Path(__file__).with_name(f"{name}.rules") for name in names]
+    return [TARGETS / f"{name}.rules" for name in names]

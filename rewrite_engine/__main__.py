@@ -1,4 +1,4 @@
-from rewrite_engine.cli import main
+from rewrite_engine.cli.commands import main
 
 if __name__ == "__main__":
     main()

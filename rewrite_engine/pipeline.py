@@ -8,16 +8,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from rewrite_engine.cost import CostFunction, CostModel
-from rewrite_engine.dialect import Dialect
-from rewrite_engine.extraction.extract import extract
+from rewrite_engine.extract.costs import CostFunction, CostModel
+from rewrite_engine.extract.extraction import extract
+from rewrite_engine.ir.dialect import Dialect
+from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query, compile_rule
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
-from rewrite_engine.report import Report, RuleReport
-from rewrite_engine.saturation import Saturated, saturate
-from rewrite_engine.terms import Graph
+from rewrite_engine.report.summary import Report, RuleReport
+from rewrite_engine.search.saturation import Saturated, saturate
 
 _compiled = functools.lru_cache(maxsize=4096)(compile_rule)
 

@@ -3,20 +3,16 @@
 from pathlib import Path
 
 # Importing these registers their functions.
-from rewrite_engine.rules import (  # noqa: F401
-    fusion,
-    movement,
-    permutations,
-    properties,
-    relations,
-    reshapes,
-)
+from .aten import fusion  # noqa: F401
+from .core import movement, permutations, properties, relations, reshapes  # noqa: F401
 
-_FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parent
 
-PRELUDE = [_FOLDER / f"{name}.rules" for name in ("ops", "costs", "strides")]
+PRELUDE = [FOLDER / "aten" / f"{name}.rules" for name in ("ops", "costs", "strides")]
 """Declarations that hold whichever rules are chosen."""
 
-SETS = {name: _FOLDER / f"{name}.rules" for name in ("layout", "matmul", "fusion")}
+SETS = {name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul", "fusion")}
 
-BOUNDARY = _FOLDER / "boundary.rules"
+BOUNDARY = FOLDER / "core" / "boundary.rules"
+
+TARGETS = FOLDER / "targets"

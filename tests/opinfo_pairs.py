@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewrite_engine import optimize
-from rewrite_engine.frontends.fx import fakes, schemas
+from rewrite_engine.frontends.pytorch.ops import fakes, schemas
 
 aten = torch.ops.aten
 _LARGEST = 5000

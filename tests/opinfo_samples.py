@@ -19,8 +19,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewrite_engine import optimize
-from rewrite_engine.frontends.fx import schemas
-from rewrite_engine.frontends.fx.natures import is_pure
+from rewrite_engine.frontends.pytorch.ops import schemas
+from rewrite_engine.frontends.pytorch.ops.natures import is_pure
 
 aten = torch.ops.aten
 MAX_ELEMENTS = 30_000

@@ -3,8 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from rewrite_engine import RuleError, TensorSpec, optimize, trace
-from rewrite_engine.api_check import check
-from rewrite_engine.frontends.by_example import rule_from_example
+from rewrite_engine.api.checking import check
+from rewrite_engine.frontends.pytorch.by_example import rule_from_example
 
 
 def example(before, after, *shapes, replace=True):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from rewrite_engine import OpPattern, OpStep, OptionError, Rule, Var
-from rewrite_engine.api import rule_set
-from rewrite_engine.api_check import check
+from rewrite_engine.api.checking import check
+from rewrite_engine.api.optimizing import rule_set
 from rewrite_engine.language.subsumption import subsumed
 
 

@@ -16,8 +16,9 @@ from torch import nn
 from torch.export.pt2_archive._package import package_pt2
 from typer.testing import CliRunner
 
-from rewrite_engine import api, cli_terminal
-from rewrite_engine.cli import app
+from rewrite_engine.api import optimizing as api
+from rewrite_engine.cli import terminal as cli_terminal
+from rewrite_engine.cli.commands import app
 
 ROOT = Path(__file__).parent.parent
 OPTIMIZE = ("optimize", "model.pt2", "-o", "out.pt2")
@@ -376,7 +377,7 @@ def test_check_fails_on_a_wrong_rule_only():
 
 
 def test_explain_prints_the_explanation():
-    from rewrite_engine.api_explain import explain
+    from rewrite_engine.api.explaining import explain
 
     expected = explain(torch.export.load("model.pt2"), rule="swap", rules=["wrong.rules"])
     result = succeeds("explain", "model.pt2", "--rule", "swap", "--rules", "wrong.rules")

@@ -12,7 +12,7 @@ from processes import python
 from test_cli import OPTIMIZE, fails, files, folder, program, succeeds  # noqa: F401
 from torch.export.pt2_archive._package import load_pt2, package_pt2
 
-from rewrite_engine import cli
+from rewrite_engine.cli import commands as cli
 
 COMMANDS = [
     " ".join(OPTIMIZE),
@@ -100,7 +100,8 @@ def test_an_archive_without_checksums_keeps_its_extra_files(program):  # noqa: F
 
 SIGNALLED = """
 import os, signal, sys
-from rewrite_engine import api, cli
+from rewrite_engine.api import optimizing as api
+from rewrite_engine.cli import commands as cli
 
 def signalled(function, number):
     return lambda *args, **kwargs: (os.kill(os.getpid(), number), function(*args, **kwargs))[1]
@@ -109,7 +110,7 @@ for home, name, number, handler in [
     (os, "fsync", signal.SIGTERM, signal.SIG_DFL),
     (os, "fsync", signal.SIGHUP, signal.SIG_DFL),
     (os, "close", signal.SIGTERM, signal.SIG_DFL),
-    (sys.modules["rewrite_engine.database"].Database, "run", signal.SIGTERM, signal.SIG_DFL),
+    (sys.modules["rewrite_engine.search.database"].Database, "run", signal.SIGTERM, signal.SIG_DFL),
     (os, "fsync", signal.SIGHUP, signal.SIG_IGN),
 ]:
     if not os.fork():

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from rewrite_engine import Term, Value, optimize
-from rewrite_engine.rules.permutations import arranged, inverse
-from rewrite_engine.terms import DType, Type
+from rewrite_engine.ir.terms import DType, Type
+from rewrite_engine.rules.core.permutations import arranged, inverse
 
 CONFIGURATIONS = [
     (order, shape)

@@ -24,7 +24,7 @@ from torch.testing import assert_close
 
 from benchmarks.edge import edge_program
 from rewrite_engine import Limits, ModelError, OptionError
-from rewrite_engine.extraction.ilp import Program
+from rewrite_engine.extract.ilp import Program
 from rewrite_engine.frontends.executorch import RewritePass
 
 

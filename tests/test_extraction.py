@@ -12,10 +12,11 @@ from scipy.sparse import csr_array
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite_engine import OpPattern, Rule, Var, optimize
-from rewrite_engine.extraction import extract, ilp
-from rewrite_engine.extraction.elimination import eliminate
-from rewrite_engine.extraction.problem import Option, Problem, derivation
-from rewrite_engine.extraction.solve import solve
+from rewrite_engine.extract import extraction as extract
+from rewrite_engine.extract import ilp
+from rewrite_engine.extract.elimination import eliminate
+from rewrite_engine.extract.problem import Option, Problem, derivation
+from rewrite_engine.extract.solve import solve
 
 BIAS = 1e-4
 

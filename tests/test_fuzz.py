@@ -12,18 +12,18 @@ from fuzzing.generator import Generator
 from fuzzing.programs import Step
 from hypothesis import HealthCheck, given, reject, seed, settings
 
-from rewrite_engine import RewriteError, api
-from rewrite_engine.frontends.fx import (
+from rewrite_engine import RewriteError
+from rewrite_engine.api import optimizing as api
+from rewrite_engine.frontends.pytorch.emit import (
     folding,
     gradients,
     modules,
-    natures,
     objections,
     outputs,
-    spelling,
     views,
 )
-from rewrite_engine.frontends.fx.emit_calls import CallEmitter
+from rewrite_engine.frontends.pytorch.emit.calls import CallEmitter
+from rewrite_engine.frontends.pytorch.ops import natures, spelling
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "100"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))

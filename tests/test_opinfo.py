@@ -7,10 +7,10 @@ import pytest
 import torch
 from opinfo_samples import cases_of, run_case
 
-from rewrite_engine.api import rule_set
-from rewrite_engine.frontends.check import RuleChecker
-from rewrite_engine.frontends.check.calls import members
-from rewrite_engine.frontends.fx import schemas, spelling
+from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.frontends.pytorch.check import RuleChecker
+from rewrite_engine.frontends.pytorch.check.calls import members
+from rewrite_engine.frontends.pytorch.ops import schemas, spelling
 
 RULES = rule_set("layout")
 pytestmark = pytest.mark.fuzz

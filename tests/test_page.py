@@ -15,12 +15,12 @@ import torch
 
 from benchmarks.models import load
 from rewrite_engine import optimize
+from rewrite_engine.ir.terms import DType, Graph, Node, Op, Type
 from rewrite_engine.limits import StopReason
-from rewrite_engine.page import report_fragment, report_page, sections
-from rewrite_engine.page.changes import grouped_regions, regions
-from rewrite_engine.page.layout import lay_out
-from rewrite_engine.report import Census, RemainingPermute, Report, RuleReport
-from rewrite_engine.terms import DType, Graph, Node, Op, Type
+from rewrite_engine.report.page import report_fragment, report_page, sections
+from rewrite_engine.report.page.changes import grouped_regions, regions
+from rewrite_engine.report.page.layout import lay_out
+from rewrite_engine.report.summary import Census, RemainingPermute, Report, RuleReport
 
 TYPE = Type((2, 3), DType("float32", 4))
 HOSTILE = (

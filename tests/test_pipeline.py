@@ -4,10 +4,10 @@ import torch
 from graphs import captured
 
 from rewrite_engine import Limits
-from rewrite_engine.api import new_pipeline
-from rewrite_engine.frontends.fx.boundary import Boundary
-from rewrite_engine.frontends.fx.rewriting import rewrite
-from rewrite_engine.frontends.graph_module import annotate_module
+from rewrite_engine.api.optimizing import new_pipeline
+from rewrite_engine.frontends.pytorch.lower.boundary import Boundary
+from rewrite_engine.frontends.pytorch.models.graph_module import annotate_module
+from rewrite_engine.frontends.pytorch.models.rewriting import rewrite
 
 
 def attempt(pipeline):

@@ -12,7 +12,7 @@ import typer
 from graphs import captured, nchw
 
 import rewrite_engine
-from rewrite_engine import cli
+from rewrite_engine.cli import commands as cli
 from rewrite_engine.frontends.executorch import RewritePass
 from rewrite_engine.language.registry import FUNCTIONS, ROLES
 from rewrite_engine.rules import SETS

@@ -9,7 +9,7 @@ from rule_helpers import run, write
 from unification import var
 
 from rewrite_engine import Goal, OpPattern, Rule, RuleError, Var, register
-from rewrite_engine.rules.relations import composed, inverses, moves_axis
+from rewrite_engine.rules.core.relations import composed, inverses, moves_axis
 
 p, q, r, x = map(Var, "pqrx")
 PERMUTATIONS = list(itertools.permutations(range(3)))

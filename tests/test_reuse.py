@@ -7,8 +7,9 @@ import torch
 from rule_helpers import run, spelled, traced, write
 
 from benchmarks import large_graphs
-from rewrite_engine import OpPattern, Rule, RuleError, Var, database, optimize
-from rewrite_engine.frontends.fx import fakes
+from rewrite_engine import OpPattern, Rule, RuleError, Var, optimize
+from rewrite_engine.frontends.pytorch.ops import fakes
+from rewrite_engine.search import database
 
 x = Var("x")
 DOUBLE_NEGATION = Rule("negations", OpPattern("neg", OpPattern("neg", x)), x)

@@ -5,10 +5,10 @@ import itertools
 import pytest
 from opinfo_samples import cases_of, run_case
 
-from rewrite_engine.api import rule_set
-from rewrite_engine.api_check import check
-from rewrite_engine.frontends.check import RuleChecker
-from rewrite_engine.rules import moves
+from rewrite_engine.api.checking import check
+from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.frontends.pytorch.check import RuleChecker
+from rewrite_engine.rules.core import moves
 
 WRONG_RULES = {
     "composed backwards": "permute(permute(x, p), q) => permute(x, compose(q, p))",

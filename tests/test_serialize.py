@@ -7,7 +7,7 @@ import torch
 from egglog import bindings
 
 from rewrite_engine import optimize
-from rewrite_engine.serialize import FORBIDDEN_COST
+from rewrite_engine.report.egraph_json import FORBIDDEN_COST
 
 X = torch.randn(2, 3, 4)
 

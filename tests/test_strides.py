@@ -11,9 +11,9 @@ from torch import fx
 from torch.testing import assert_close
 
 from rewrite_engine import optimize
-from rewrite_engine.api import rule_set
-from rewrite_engine.dialect import REQUIRED
-from rewrite_engine.frontends.fx import schemas
+from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.frontends.pytorch.ops import schemas
+from rewrite_engine.ir.dialect import REQUIRED
 
 FAMILIES = rule_set(None).families
 aten = torch.ops.aten

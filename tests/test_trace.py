@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.testing import assert_close
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.frontends.trace import TensorSpec, primitive, trace
+from rewrite_engine.frontends.pytorch.trace import TensorSpec, primitive, trace
 
 aten = torch.ops.aten
 Pair = namedtuple("Pair", ["left", "right"])

@@ -13,7 +13,7 @@ from torch.export import Dim, export
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from rewrite_engine import ModelError, VerificationError, optimize, trace
-from rewrite_engine.frontends.verify.values import difference
+from rewrite_engine.frontends.pytorch.verify.values import difference
 
 
 @pytest.fixture

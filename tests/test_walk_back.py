@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from rewrite_engine.errors import RuleError
-from rewrite_engine.frontends.chains import walk_back
+from rewrite_engine.frontends.pytorch.chains import walk_back
 from rewrite_engine.language.steps import OpStep
 
 aten = torch.ops.aten

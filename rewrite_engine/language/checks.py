@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rewrite_engine.dialect import REQUIRED, Dialect, Parameter
 from rewrite_engine.errors import Location, RuleError
+from rewrite_engine.ir.dialect import REQUIRED, Dialect, Parameter
 from rewrite_engine.language.evaluate import ANY_TENSOR, DESCRIBED
 from rewrite_engine.language.patterns import (
     Call,

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import kanren
 import unification
 
-from rewrite_engine.dialect import Dialect, IllTyped
+from rewrite_engine.ir.dialect import Dialect, IllTyped
+from rewrite_engine.ir.terms import Op, Term
 from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, Star, Var
 from rewrite_engine.language.patterns import names as names_in
 from rewrite_engine.language.patterns import normalised as as_tuples
 from rewrite_engine.language.rule import Description, RuleSet
 from rewrite_engine.language.unify import Bindings, identity, unify
-from rewrite_engine.terms import Op, Term
 
 MAX_ANSWERS = 256
 """A relation may have endless answers; this many are taken."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from rewrite_engine.dialect import Dialect
 from rewrite_engine.errors import Location, RuleError
+from rewrite_engine.ir.dialect import Dialect
 from rewrite_engine.language.checks import Checker
 from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.expressions import ExpressionReader

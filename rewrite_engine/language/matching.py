@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from rewrite_engine.dialect import REQUIRED
+from rewrite_engine.ir.dialect import REQUIRED
+from rewrite_engine.ir.terms import Op, Signature, Term, Type, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import Star, Var
 from rewrite_engine.language.query import Site
 from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.unify import Bindings, same, unify, unify_items
-from rewrite_engine.terms import Op, Signature, Term, Type, Value
 
 MEANINGFUL = "meaningful"
 """Opens a note on an op that, like an argument, must not be dropped unmentioned."""

@@ -12,8 +12,8 @@ from typing import Any, Literal, Self
 from unification import isvar
 
 from rewrite_engine.errors import Location, RuleError
+from rewrite_engine.ir.terms import Value
 from rewrite_engine.language.steps import OpStep
-from rewrite_engine.terms import Value
 
 WILDCARD = "_"
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import unification
 
+from rewrite_engine.ir.terms import Value
 from rewrite_engine.language.patterns import (
     WILDCARD,
     Call,
@@ -21,7 +22,6 @@ from rewrite_engine.language.patterns import (
     walk,
 )
 from rewrite_engine.language.rule import Rule
-from rewrite_engine.terms import Value
 
 _STAR = "*"
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import unification
 
+from rewrite_engine.ir.terms import INTEGERS, Value
 from rewrite_engine.language.patterns import WILDCARD, Star, Var, variables, walk
-from rewrite_engine.terms import INTEGERS, Value
 
 Bindings = dict[str, Any]
 

@@ -1,1 +1,0 @@
-"""From FX graphs to terms, and back."""

@@ -1,0 +1,205 @@
+"""One random call of an op that is meant to fit one site of a pattern."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from rewrite_engine.ir.dialect import REQUIRED, IllTyped
+from rewrite_engine.ir.sizes import hint
+from rewrite_engine.ir.terms import Value
+from rewrite_engine.language.evaluate import DESCRIBED
+from rewrite_engine.language.patterns import WILDCARD, OpPattern, Star, Var
+from rewrite_engine.language.rule import RuleSet
+
+from ..ops import schemas, spelling
+from ..ops.dialect import plain
+from .draws import Draws
+from .running import Computed, Leaf, computed
+
+_KEEP_HINT = 0.9
+
+
+def members(name: str, rules: RuleSet) -> list[str]:
+    """The ops that an op's or a family's name stands for."""
+    if name == DESCRIBED:
+        inner = [key for key, found in rules.descriptions.items() if any(d.roles for d in found)]
+    elif name in rules.families or name == "pointwise":
+        inner = list(rules.families.get(name, ()))
+    else:
+        return [name]
+    found = [op for member in inner for op in members(member, rules)]
+    return list(dict.fromkeys([*found, *(_tagged_pointwise() if name == "pointwise" else ())]))
+
+
+@functools.cache
+def _tagged_pointwise() -> list[str]:
+    found = set()
+    for full_name in torch._C._dispatch_get_all_op_names():
+        name, _, variant = full_name.removeprefix("aten::").partition(".")
+        if "::" not in name and not name.endswith("_") and "out" not in variant:
+            op = getattr(schemas.packet(name), variant or "default", None)
+            if op is not None and torch.Tag.pointwise in op.tags:
+                found.add(name)
+    return sorted(found)
+
+
+@functools.cache
+def _overloads(name: str) -> list[OpOverload]:
+    # The overloads that are lowered to another op would never match under this name.
+    return [op for op in schemas.overloads(name) if (name, op._overloadname) != ("view", "dtype")]
+
+
+@functools.cache
+def may_have_several_results(name: str) -> bool:
+    returns = [op._schema.returns for op in _overloads(name)]
+    return any(len(found) > 1 or "List" in str(found[0].type) for found in returns if found)
+
+
+@functools.cache
+def _kinds(op: OpOverload) -> dict[str, str]:
+    name = schemas.name_of(op)
+    takes_numbers = op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(name)
+    return {
+        key: "Operand" if takes_numbers and kind == "Tensor" and key != "self" else kind
+        for key, kind in schemas.kinds(op).items()
+    }
+
+
+class CallMaker:
+    """`values` holds what the pattern's variables stand for so far, and gains the new ones.
+
+    `aliases` maps a variable to another that must have the same value. A `hint` is a call that
+    served at this site before; most of its arguments are then kept.
+    """
+
+    def __init__(
+        self,
+        draws: Draws,
+        values: dict[str, Any],
+        aliases: Mapping[str, str],
+        hint: Computed | None,
+    ) -> None:
+        self.draws = draws
+        self.values = values
+        self.aliases = aliases
+        self.hint = hint
+
+    def make(self, name: str, pattern: OpPattern, may_swap: bool) -> Computed:
+        if name == "getitem":
+            return self._item(pattern)
+        if name in schemas.PSEUDO_OPS or not _overloads(name):
+            raise IllTyped("torch cannot run it")
+        overloads = _overloads(name)
+        if self.hint is not None:
+            overloads = [o for o in overloads if schemas.variant_of(o) == self.hint.op.variant]
+        overloads = overloads or _overloads(name)
+        shuffled = self.draws.random.sample(overloads, len(overloads))
+        fitting = (
+            (op, found) for op in shuffled if (found := self._wanted(op, pattern)) is not None
+        )
+        op, wanted = next(fitting, (None, {}))
+        if op is None:
+            raise IllTyped("no overload takes these arguments")
+        parameters = schemas.parameters(op)
+        for part in wanted.values():
+            self.draws.operands += [tuple(map(hint, v.shape)) for v in self._known_tensors(part)]
+        arguments = {}
+        # Tensors come first, since the other arguments speak of their axes.
+        for key, default, *_ in sorted(parameters, key=lambda parameter: not parameter.is_tensor):
+            if key in wanted:
+                arguments[key] = self._filled(wanted[key], name, key, _kinds(op)[key], default)
+            elif default is REQUIRED or pattern.is_open:
+                arguments[key] = self._drawn(name, key, _kinds(op)[key], default, None)
+            else:
+                arguments[key] = default
+        keys = [parameter.name for parameter in parameters]
+        ordered = [arguments[key] for key in keys]
+        if may_swap and len(ordered) > 1 and all(isinstance(v, Value) for v in ordered[:2]):
+            ordered[:2] = ordered[1::-1]
+        return computed(op, dict(zip(keys, ordered, strict=True)))
+
+    def _item(self, pattern: OpPattern) -> Computed:
+        given = dict(zip(("self", "index"), pattern.args, strict=False)) | pattern.kwargs
+        whole = next(self._known_tensors(given.get("self")), None)
+        if not isinstance(whole, Computed) or not whole.type.items:
+            raise IllTyped("its operand is not an op with several results")
+        count = len(whole.type.items)
+        index = given.get("index")
+        index = self.values.get(index.name) if isinstance(index, Var) else index
+        index = index % count if isinstance(index, int) else self.draws.random.randrange(count)
+        arguments = {"self": whole, "index": index}
+        term = spelling.make_term("getitem", "", arguments, whole.type.items[index])
+        return Computed(term, whole.data[index])
+
+    def _wanted(self, op: OpOverload, pattern: OpPattern) -> dict[str, Any] | None:
+        """What the pattern says of each argument, by name; `None` if the overload cannot fit."""
+        parameters = schemas.parameters(op)
+        keys = [parameter.name for parameter in parameters]
+        given = pattern.args
+        if pattern.step is not None:
+            keys = [p.name for p in parameters if not p.keyword_only][pattern.step.arg_index :]
+        elif Star in map(type, given):
+            given = tuple([part for part in given if not isinstance(part, Star)])
+            tensors = [p.name for p in parameters if p.is_tensor]
+            if tensors and "List" in _kinds(op)[tensors[0]]:
+                given, keys = (pattern.args,), tensors
+            else:
+                chosen = self.draws.random.sample(tensors, min(len(given), len(tensors)))
+                keys = sorted(chosen, key=tensors.index)
+        wanted = dict(zip(keys, given, strict=False)) | pattern.kwargs
+        plain_parts = tuple([wanted.get(p.name) for p in parameters if not p.is_tensor])
+        return None if len(given) > len(keys) or any(self._known_tensors(plain_parts)) else wanted
+
+    def _key(self, variable: Var) -> str:
+        name = variable.name
+        for _ in self.aliases:
+            name = self.aliases.get(name, name)
+        return name
+
+    def _known_tensors(self, part: Any) -> Iterator[Value]:
+        part = part.item if isinstance(part, Star) else part
+        part = self.values.get(self._key(part)) if isinstance(part, Var) else part
+        if isinstance(part, Value):
+            yield part
+        elif isinstance(part, tuple):
+            for item in part:
+                yield from self._known_tensors(item)
+
+    def _filled(self, part: Any, op: str, key: str, kind: str, default: Any = REQUIRED) -> Any:
+        if isinstance(part, Var):
+            name = self._key(part)
+            if name not in self.values or name == WILDCARD:
+                self.values[name] = self._drawn(op, key, kind, default, part)
+            return self.values[name]
+        if not isinstance(part, tuple):
+            return plain(part)
+        item_kind = kind.removeprefix("Optional[").removeprefix("List[")
+        item_kind = item_kind[: len(item_kind) - item_kind.count("]") + item_kind.count("[")]
+        items: list[Any] = []
+        for item in part:
+            if not isinstance(item, Star):
+                items.append(self._filled(item, op, key, item_kind))
+                continue
+            name = self._key(item.item)
+            if name not in self.values or name == WILDCARD:
+                count = self.draws.random.choice([0, 1, 1, 2])
+                drawn = [self.draws.argument(op, key, item_kind) for _ in range(count)]
+                self.values[name] = tuple(drawn)
+            items += self.values[name]
+        return tuple(items)
+
+    def _drawn(self, op: str, key: str, kind: str, default: Any, variable: Var | None) -> Any:
+        draws = self.draws
+        if self.hint is not None and key in self.hint.arguments and draws.chance(_KEEP_HINT):
+            old = self.hint[key]
+            if isinstance(old, Leaf) and old.type.number is None:
+                dtype = draws.style.dtype if "float" in old.dtype else old.dtype
+                return draws.leaf(tuple(old.data.shape), dtype, old.constant)
+            if ("List" in kind) == isinstance(old, tuple) and not isinstance(old, Computed):
+                return old
+        if default is not REQUIRED and draws.chance(0.6 if variable is None else 0.3):
+            return default
+        return draws.argument(op, key, kind, variable)

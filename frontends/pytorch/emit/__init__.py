@@ -1,0 +1,1 @@
+"""From the engine's graph to a new FX graph."""

@@ -1,0 +1,356 @@
+"""Adding nodes to a new FX graph, in the dialect of the old one and with their fake values."""
+
+import functools
+import importlib
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+
+from rewrite_engine.ir.sizes import Dim, Shape, Size
+from rewrite_engine.ir.terms import Op, Type, unary_op
+
+from ..lower.lowering import Lowered
+from ..lower.propagate import run_node
+from ..ops import fakes, schemas, spelling
+from ..ops.calls import GUARDS, Call, Observed
+from ..ops.dialect import target_of
+from ..ops.fake_memo import FakeMemo
+from ..ops.symbols import Source
+from .memory import Memory
+from .views import Views
+
+aten = torch.ops.aten
+
+
+class Style(Enum):
+    EDGE = auto()
+    CORE = auto()
+    COMPOSITE = auto()
+    """As exported: `reshape` and `contiguous` are to be had."""
+    PYTHON = auto()
+    """Methods and functions, which may be called with any strides."""
+
+
+class Objection(NamedTuple):
+    """Why a new graph will not do, and sets of old nodes to leave alone, the smallest first."""
+
+    reason: str
+    remedies: list[set[fx.Node]]
+
+
+def _style(lowered: Lowered) -> Style:
+    graph = lowered.annotated
+    if lowered.is_edge:
+        return Style.EDGE
+    if graph.observed or any(not schemas.unwrap(node.target) for node in graph.calls):
+        return Style.PYTHON
+    is_composite = any(map(_is_beyond_core, {call.op for call in graph.calls.values()}))
+    return Style.COMPOSITE if is_composite else Style.CORE
+
+
+def _is_beyond_core(op: OpOverload) -> bool:
+    gives_tensor = any("Tensor" in str(result.type) for result in op._schema.returns)
+    return gives_tensor and schemas.is_composite(op) and torch.Tag.core not in op.tags
+
+
+class Builder:
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered = lowered
+        self.dialect = lowered.dialect
+        self.style = _style(lowered)
+        self.graph = fx.Graph()
+        self.values: dict[fx.Node, Any] = {}
+        self.calls: dict[fx.Node, Call] = {}
+        self.observed: dict[fx.Node, Observed] = {}
+        self.sources: dict[fx.Node, fx.Node] = {}
+        """For a new node, the old one that it is a copy of."""
+        self.untouched: dict[fx.Node, fx.Node] = {}
+        """The same, for those that nothing before them has changed for."""
+        self.put_back: dict[fx.Node, fx.Node] = {}
+        """Copies that no rule made, each with the old node whose strides or memory it restores."""
+        self.objections: list[Objection] = []
+        self.strides = lowered.strides.for_copy(self, self.untouched)
+        is_guessed = lowered.annotated.sizes_are_guessed
+        self.old_memory = Memory(lowered.strides, self._run_on_fakes, is_guessed)
+        self.memory = Memory(self.strides, self._run_on_fakes, is_guessed)
+        self.views = Views(lowered.strides, self.strides)
+        self.inputs: dict[fx.Node, fx.Node] = {}
+        """Placeholders, old to new."""
+        self.input_orders: dict[fx.Node, tuple[int, ...]] = {}
+        self._sizes: dict[Any, fx.Node] = {}
+        self._contiguous: dict[fx.Node, fx.Node] = {}
+        self._restrided: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
+        self._seen = {call.op for call in lowered.annotated.calls.values()}
+        self._targets: dict[OpOverload, Any] = {}
+        self._memo = FakeMemo()
+
+    def add(
+        self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str | None = None
+    ) -> fx.Node:
+        # Given the arguments, `create_node` would search them all for sizes to warn of.
+        node = self.graph.create_node(kind, target, name=name)
+        node._update_args_kwargs(args, kwargs)
+        self.values[node] = value
+        return node
+
+    def like(self, old: fx.Node, args: Any, kwargs: Any, value: Any) -> fx.Node:
+        node = self.add(old.op, old.target, args, kwargs, value, old.name)
+        if old.type is not None:
+            node.type = old.type
+        if old.op == "placeholder" and node.name != old.name:
+            # Export keeps an input's name even if it is a builtin's, and its signature says so.
+            node.name = old.name
+        return node
+
+    def copied(self, old: fx.Node, argument: Callable[[fx.Node], Any]) -> fx.Node:
+        """The old call on other arguments, with its old fake value."""
+        annotated = self.lowered.annotated
+        args, kwargs = fx.node.map_arg((old.args, old.kwargs), argument)
+        new = self.like(old, args, kwargs, annotated.values.get(old))
+        if call := annotated.calls.get(old):
+            self.calls[new] = Call(call.op, dict(fx.node.map_arg(call.arguments, argument)))
+        elif observed := annotated.observed.get(old):
+            self.observed[new] = observed
+        return new
+
+    def again(self, node: fx.Node, operand: fx.Node, replacement: fx.Node) -> fx.Node:
+        """A new node's call once more, on another operand."""
+
+        def argument(given: fx.Node) -> fx.Node:
+            return replacement if given is operand else given
+
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
+        new = self.add(node.op, node.target, args, kwargs, None)
+        op, arguments = self.calls[node]
+        self.calls[new] = Call(op, dict(fx.node.map_arg(arguments, argument)))
+        self.evaluate(new, self.type_of(node))
+        return new
+
+    def object(self, reason: str, *remedies: Iterable[fx.Node]) -> None:
+        calls = [{node for node in nodes if node.op.startswith("call")} for nodes in remedies]
+        self.objections.append(Objection(reason, calls))
+
+    def run(self, node: fx.Node, operands: Mapping[fx.Node, Any]) -> Any:
+        """What an old or a new node gives on these fakes."""
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.__getitem__)
+        with fakes.faking(self.dialect.mode), fakes.quiet():
+            return run_node(self.lowered.annotated.module, node, args, kwargs, self.dialect.mode)
+
+    def _run_on_fakes(self, node: fx.Node) -> Any:
+        values = self.values if node.graph is self.graph else self.lowered.annotated.values
+        with torch.no_grad():
+            return self.run(node, values)
+
+    def evaluate(self, node: fx.Node, type: Type) -> None:
+        """Works out the node's fake value, which has this type."""
+        if self.style is Style.EDGE and (type.dtype or type.items):
+            self.values[node] = self.dialect.fake(type)
+            return
+        if node.target == GUARDS:
+            return
+        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        run = functools.partial(self._run_on_fakes, node)
+        self.values[node] = self._memo.result(node.target, args, kwargs, run)
+
+    def call(
+        self, op: OpOverload, arguments: Mapping[str, Any], type: Type, name: str | None = None
+    ) -> fx.Node:
+        """A call of `op`, whose arguments may hold new nodes and symbolic sizes."""
+        arguments = {key: self.sized(value) for key, value in arguments.items()}
+        if self.style is Style.EDGE and op in (aten.clone.default, aten._to_copy.default):
+            op, arguments = self._with_dim_order(op, arguments, type)
+        args, kwargs = schemas.unbind(op, arguments)
+        if self.style is Style.PYTHON and op in _METHODS:
+            node = self.add("call_method", schemas.name_of(op), args, kwargs, None, name)
+        else:
+            node = self.add("call_function", self._target(op), args, kwargs, None, name)
+        op = schemas.unwrap(node.target) or op
+        self.calls[node] = Call(op, schemas.bind(schemas.parameters(op), args, kwargs) or {})
+        self.evaluate(node, type)
+        return node
+
+    def _with_dim_order(
+        self, op: OpOverload, arguments: dict[str, Any], type: Type
+    ) -> tuple[OpOverload, dict[str, Any]]:
+        if not self._seen.isdisjoint([aten.clone.default, aten._to_copy.default]):
+            return op, arguments
+        name = "_clone_dim_order" if op is aten.clone.default else "_to_dim_order_copy"
+        op = schemas.overload(f"dim_order_ops::{name}", "default")
+        return op, {**arguments, "dim_order": tuple(range(len(type.shape)))}
+
+    def _target(self, op: OpOverload) -> Any:
+        if op not in self._targets:
+            name, variant = schemas.name_of(op), schemas.variant_of(op)
+            copying = getattr(schemas.packet(f"{name}_copy"), variant, None)
+            if copying is not None and spelling.plain_name(f"{name}_copy") != name:
+                copying = None
+            is_edge = self.style is Style.EDGE
+            spelled = copying if copying and (is_edge or copying in self._seen) else op
+            if op is aten.permute.default and spelled not in self._seen:
+                spelled = next((s for s in self._seen if _is_other_permute(s)), spelled)
+            self._targets[op] = _edge_op(spelled) if is_edge else spelled
+        return self._targets[op]
+
+    def sized(self, value: Any) -> Any:
+        """The argument, with nodes that work out its symbolic sizes from the graph's inputs."""
+        if isinstance(value, tuple):
+            return tuple(map(self.sized, value))
+        if isinstance(value, Size):
+            return self.dialect.symbols.compute(value, self._read_size, self._apply)
+        return value
+
+    def worked_out(self, expression: Any) -> Any:
+        """The same for one of torch's own symbolic expressions."""
+        return self.dialect.symbols.evaluate(expression, self._read_size, self._apply)
+
+    def forget_sizes(self) -> None:
+        self._sizes.clear()
+
+    def is_read_from(self, size: Dim, tensor: fx.Node, axis: int) -> bool:
+        """Whether `size` is by definition that of this axis of a new input."""
+        source = self.dialect.symbols.source_of(size)
+        return source is not None and self._place(source) == (tensor, axis)
+
+    def _place(self, source: Source) -> tuple[fx.Node, int | None]:
+        order = self.input_orders.get(source.node)
+        return self.inputs[source.node], order.index(source.axis) if order else source.axis
+
+    def _read_size(self, source: Source) -> fx.Node:
+        args = self._place(source)
+        if source.axis is None:
+            return args[0]
+        if args not in self._sizes:
+            is_python = self.style is Style.PYTHON
+            kind, target = (
+                ("call_method", "size") if is_python else ("call_function", aten.sym_size.int)
+            )
+            self._sizes[args] = self.add(kind, target, args, {}, source.value)
+        return self._sizes[args]
+
+    def _apply(self, function: Callable[..., Any], a: Any, b: Any) -> fx.Node:
+        if (function, a, b) not in self._sizes:
+            with fakes.faking(self.dialect.mode):
+                value = function(*fx.node.map_arg((a, b), self.values.__getitem__))
+            self._sizes[function, a, b] = self.add("call_function", function, (a, b), {}, value)
+        return self._sizes[function, a, b]
+
+    def type_of(self, node: fx.Node) -> Type:
+        return self.dialect.symbols.type(self.values[node])
+
+    def is_as_before(self, new: fx.Node, old: fx.Node, is_exact: bool = False) -> bool:
+        """Whether a new node has an old one's strides, whichever the inputs have."""
+        if self.untouched.get(new) is old:
+            return True
+        now, before = self.strides[new], self.lowered.strides[old]
+        return now.exact.is_same(before.exact) or (not is_exact and now.loose.is_same(before.loose))
+
+    def copy(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """A contiguous copy, on behalf of an old node."""
+        arguments = {"self": node, "memory_format": torch.contiguous_format}
+        new = self.call(aten.clone.default, arguments, self.type_of(node))
+        self.put_back[new] = old
+        return new
+
+    def edge_copy(self, node: fx.Node, is_update: bool) -> fx.Node:
+        """A copy of an output. No clone: XNNPACK drops those, and then refuses what is left.
+
+        The runtime copies a view if it is returned, but not if it is written back to a buffer.
+        """
+        type = self.type_of(node)
+        if is_update or sum(isinstance(size, Size) for size in type.shape) > 1:
+            return self.permute(node, tuple(range(len(type.shape))))
+        return self.term(unary_op("view", "size", type.shape), [node], type, None)
+
+    def contiguous(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """The same values, contiguous whichever strides the inputs have."""
+        if self.style is Style.EDGE or self.strides.is_contiguous(node):
+            return node
+        if node not in self._contiguous:
+            if self.style is Style.CORE:
+                new = self.copy(node, old)
+            else:
+                new = self.call(aten.contiguous.default, {"self": node}, self.type_of(node))
+            self._contiguous[node], self.put_back[new] = new, old
+        return self._contiguous[node]
+
+    def permute(self, node: fx.Node, dims: tuple[int, ...]) -> fx.Node:
+        type = self.type_of(node)
+        shape = tuple([type.shape[axis] for axis in dims])
+        return self.call(aten.permute.default, {"self": node, "dims": dims}, type.with_shape(shape))
+
+    def restrided(self, node: fx.Node, old: fx.Node) -> fx.Node:
+        """The same values with an old node's traced strides, as far as a copy can have them."""
+        wanted = self.lowered.annotated.values[old]
+        if self.strides[node].is_fixed and fakes.same_layout(self.values[node], wanted):
+            return node
+        if fakes.is_contiguous(wanted):
+            return self.contiguous(node, old)
+        if (node, old) not in self._restrided:
+            self._restrided[node, old] = self._strided_copy(node, old, wanted)
+        return self._restrided[node, old]
+
+    def _strided_copy(self, node: fx.Node, old: fx.Node, wanted: torch.Tensor) -> fx.Node:
+        order = tuple(fakes.memory_order(wanted))
+        strides = wanted.stride()
+        if all(type(n) is int and n for n in (*wanted.shape, *strides)):
+            type_ = self.type_of(node)
+            blank = {
+                "size": type_.shape,
+                "stride": strides,
+                "dtype": wanted.dtype,
+                "device": wanted.device,
+            }
+            arguments = {"self": self.call(aten.empty_strided.default, blank, type_), "src": node}
+            # Only the in-place spelling has a gradient, and only the other is functional.
+            op = aten.copy_.default if self.style is Style.PYTHON else aten.copy.default
+            new = self.call(op, arguments, type_)
+            self.put_back[new] = old
+            return new
+        back = tuple([order.index(axis) for axis in range(len(order))])
+        return self.permute(self.contiguous(self.permute(node, order), old), back)
+
+    def term(self, op: Op, operands: list[fx.Node], type: Type, name: str | None) -> fx.Node:
+        """A call of one of the engine's ops."""
+        arguments = op.arguments(operands)
+        if op.name == "getitem":
+            whole, index = arguments.values()
+            return self.add(
+                "call_function",
+                operator.getitem,
+                (whole, index),
+                {},
+                self.values[whole][index],
+                name,
+            )
+        if op.name == "view" and self.style in (Style.COMPOSITE, Style.PYTHON):
+            return self.call(
+                aten.reshape.default, {"self": operands[0], "shape": type.shape}, type, name
+            )
+        if op.name == "view" and self.style is Style.EDGE:
+            arguments["size"] = _with_inferred_size(type.shape)
+        return self.call(target_of(op), arguments, type, name)
+
+
+_METHODS = {aten.permute.default, aten.reshape.default, aten.contiguous.default, aten.clone.default}
+
+
+def _with_inferred_size(shape: Shape) -> Shape:
+    """Back ends take a view with a -1 more readily than one that reads a size."""
+    if sum(isinstance(size, Size) for size in shape) != 1 or 0 in shape:
+        return shape
+    return tuple([-1 if isinstance(size, Size) else size for size in shape])
+
+
+def _is_other_permute(op: OpOverload) -> bool:
+    return op.namespace != "aten" and spelling.plain_name(schemas.name_of(op)) == "permute"
+
+
+def _edge_op(op: OpOverload) -> Any:
+    edge = importlib.import_module("executorch.exir.dialects._ops").ops.edge
+    short = op._schema.name.partition("::")[2]
+    return getattr(getattr(getattr(edge, op.namespace), short), schemas.variant_of(op))

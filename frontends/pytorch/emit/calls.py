@@ -1,0 +1,222 @@
+"""One call of the new graph: the old one on new operands where that will do, else a new one."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from rewrite_engine.errors import RewriteError
+from rewrite_engine.ir.terms import OPAQUE, Graph, Node
+from rewrite_engine.language.evaluate import Context
+
+from ..ops import fakes, natures
+from ..ops.dialect import target_of
+from ..ops.symbols import UNKNOWN
+from . import needs, provenance
+from .builder import Builder, Style
+from .needs import Need
+
+_SEEN = "a later op sees its strides"
+
+_Operands = dict[fx.Node, fx.Node]
+"""A call's operands, old to new."""
+
+
+class CallEmitter:
+    def __init__(self, graph: Graph, builder: Builder, folded: Collection[int]) -> None:
+        self.graph = graph
+        self.builder = builder
+        self.lowered = builder.lowered
+        self.old_values = self.lowered.annotated.values
+        self.context = Context(self.lowered.dialect.rules, self.lowered.dialect)
+        self.broken = provenance.broken_calls(graph, self.lowered, folded)
+        self.users = graph.users() if self.lowered.effects.functional else []
+
+    def emit(self, node: Node, operands: list[fx.Node]) -> fx.Node:
+        source = self.lowered.sources[node.origin]
+        is_same = self._is_same_call(node, source, operands)
+        mapping = self._mapping(node, source, operands) if is_same else None
+        if mapping is None:
+            return self._built(node, source, operands)
+        untouched = self.builder.untouched
+        if not node.rules and all(untouched.get(new) is old for old, new in mapping.items()):
+            return self._copied(node, source, mapping, is_untouched=True)
+        mapping = self._with_strides(node, source, mapping)
+        if mapping is None:
+            return self._built(node, source, operands)
+        return self._copied(node, source, mapping, is_untouched=False)
+
+    def _is_same_call(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> bool:
+        old = self.lowered.graph.nodes[node.origin]
+        if source in self.lowered.effects.functional:
+            return not node.rules and self._may_overwrite(node.inputs[0], operands[0], old)
+        if not node.rules:
+            return True
+        # A call may count its axes from the end, or name none, so only rank-blind ones move.
+        is_pointwise = self.lowered.dialect.has_tag(node.op, "pointwise")
+        return (is_pointwise or node.op.name == "_to_copy") and node.op.same_call(old.op)
+
+    def _may_overwrite(self, index: int, new: fx.Node, old: Node) -> bool:
+        """An in-place op stays so if it writes a tensor that is still made for it alone."""
+        operand, builder = self.graph.nodes[index], self.builder
+        is_own = not operand.rules and operand.origin == old.inputs[0] and not operand.type.constant
+        is_private = len(self.users[index]) == 1 and index not in self.graph.outputs
+        is_fresh = new.op.startswith("call") and not builder.memory.link(new).operands
+        is_fresh |= builder.sources.get(new) in self.lowered.effects.functional
+        return is_own and is_private and is_fresh
+
+    def _mapping(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> _Operands | None:
+        """`None` if the old call reads something that has no one counterpart now."""
+        mapping: _Operands = {}
+        for old, new in zip(self.lowered.operands[node.origin], operands, strict=False):
+            if mapping.setdefault(old, new) is not new:
+                return None
+        for other in source.all_input_nodes:
+            if other not in mapping and other not in self.lowered.sizes:
+                if other not in self.builder.inputs or torch.is_tensor(self.old_values[other]):
+                    return None
+                mapping[other] = self.builder.inputs[other]
+        return mapping
+
+    def _with_strides(self, node: Node, source: fx.Node, mapping: _Operands) -> _Operands | None:
+        """Operands that the old call can take. `None` if another spelling is better."""
+        call = self.lowered.annotated.calls.get(source)
+        if not call or node.op.name != "view" or node.op.variant == OPAQUE:
+            need = self._need(node, source)
+            return {old: self._meeting(need, new, old) for old, new in mapping.items()}
+        if not natures.may_refuse(call.op):
+            return None if natures.sees_storage(call.op) else mapping
+        if self.builder.style in (Style.COMPOSITE, Style.PYTHON):
+            return None
+        old = self.lowered.operands[node.origin][0]
+        if self.builder.is_as_before(mapping[old], old) and self._fakes_agree(mapping[old], old):
+            return mapping
+        return {**mapping, old: self._viewable(mapping[old], node, old)}
+
+    def _fakes_agree(self, new: fx.Node, old: fx.Node) -> bool:
+        return fakes.same_layout(self.builder.values[new], self.old_values[old])
+
+    def _viewable(self, operand: fx.Node, view: Node, old: fx.Node) -> fx.Node:
+        is_legal = self.builder.views.is_legal(operand, view.type.shape)
+        return operand if is_legal else self.builder.contiguous(operand, old)
+
+    def _need(self, node: Node, source: fx.Node) -> Need:
+        if self.builder.style is Style.EDGE:
+            return Need.ANY
+        if node.op.variant == OPAQUE:
+            return needs.need_of_node(source, self.lowered, self.context)
+        is_item = node.op.name == "getitem"
+        return Need.ANY if is_item else needs.need_of(target_of(node.op), self.context)
+
+    def _meeting(self, need: Need, new: fx.Node, old: fx.Node, is_new_op: bool = False) -> fx.Node:
+        """`new`, or a copy of it that has the strides that are needed."""
+        builder, effects, value = self.builder, self.lowered.effects, self.builder.values[new]
+        if need is Need.ANY or not fakes.is_strided(value):
+            return new
+        if need is Need.EXACT:
+            return self._as_it_was(new, old)
+        # Written memory must be the tensor itself. What makes it has kept its strides.
+        if old in effects.written or old in effects.exposed:
+            return new
+        was_contiguous = self.lowered.strides.is_contiguous(old)
+        if need is Need.UNKNOWN and was_contiguous and fakes.is_either_format(value):
+            need = Need.ALIGNED
+        is_as_before = not is_new_op and builder.is_as_before(new, old, need is Need.ALIGNED)
+        if need is Need.ALIGNED:
+            is_packed = builder.strides.is_contiguous(new) and fakes.is_packed(value)
+            is_in_place = is_as_before and fakes.same_place(value, self.old_values[old])
+            return new if is_packed or is_in_place else builder.copy(new, old)
+        if is_as_before and self._fakes_agree(new, old):
+            return new
+        is_enough = need is Need.UNKNOWN and not was_contiguous and builder.strides[new].is_known
+        return new if is_enough and fakes.is_contiguous(value) else builder.contiguous(new, old)
+
+    def _as_it_was(self, new: fx.Node, old: fx.Node) -> fx.Node:
+        builder, effects = self.builder, self.lowered.effects
+        if builder.is_as_before(new, old, is_exact=True) and self._fakes_agree(new, old):
+            return new
+        if builder.type_of(new).dtype and old not in effects.written and old not in effects.exposed:
+            new = builder.restrided(new, old)
+        if not builder.is_as_before(new, old, is_exact=True):
+            builder.object(_SEEN, self.lowered.strides.upstream(old))
+        return new
+
+    def _copied(
+        self, node: Node, source: fx.Node, mapping: _Operands, is_untouched: bool
+    ) -> fx.Node:
+        builder = self.builder
+
+        def argument(old: fx.Node) -> Any:
+            return mapping[old] if old in mapping else builder.sized(self.lowered.sizes[old])
+
+        new = builder.copied(source, argument)
+        if node.rules and new.kwargs.get("dim_order") is not None:
+            new.update_kwarg("dim_order", list(range(len(node.type.shape))))
+        is_alike = is_untouched or (not node.rules and self._are_alike(mapping))
+        keeps_value = is_alike or not self._evaluated(new, node, source)
+        if keeps_value and not is_alike:
+            builder.strides.stale.add(new)
+        new.meta.update(provenance.inherited(source, keeps_value, node.origin in self.broken))
+        if not node.rules:
+            builder.sources[new] = source
+            if is_untouched:
+                builder.untouched[new] = source
+        return new
+
+    def _evaluated(self, new: fx.Node, node: Node, source: fx.Node) -> bool:
+        """False for a call that cannot run again: it has effects, or sizes that its data tell."""
+        lowered = self.lowered
+        is_fixed = (
+            node.type == UNKNOWN or source in lowered.effects.pinned or source in lowered.unsure
+        )
+        if node.op.variant == OPAQUE and is_fixed:
+            return False
+        try:
+            with fakes.quiet():
+                self.builder.evaluate(new, node.type)
+            self._check_value(new, node)
+        except (RuntimeError, ValueError, RewriteError):
+            # A fake kernel may need data, or be wrong. The old call did run, on the same values.
+            if node.rules:
+                raise
+            self.builder.values[new] = self.old_values.get(source)
+            return False
+        return True
+
+    def _are_alike(self, mapping: _Operands) -> bool:
+        """Whether the old fake value still describes the result, strides included."""
+        values = self.builder.values
+        return all(fakes.same_place(values[n], self.old_values.get(o)) for o, n in mapping.items())
+
+    def _built(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
+        # Each operand stands in for the one that the old call had in its place.
+        olds = [*self.lowered.operands[node.origin], *[source] * len(operands)]
+        if node.op.name != "view":
+            need, pairs = self._need(node, source), zip(operands, olds, strict=False)
+            operands = [self._meeting(need, new, old, is_new_op=True) for new, old in pairs]
+        elif self.builder.style is Style.CORE:
+            operands = [self._viewable(operands[0], node, olds[0])]
+        is_same_op = node.op.name == self.lowered.graph.nodes[node.origin].op.name
+        is_same_op &= not (node.rules and node.op.name in ("permute", "view"))
+        new = self.builder.term(node.op, operands, node.type, source.name if is_same_op else None)
+        self._check_value(new, node)
+        if is_same_op:
+            new.meta.update(provenance.inherited(source, False, node.origin in self.broken))
+        else:
+            new.meta.update(provenance.origin_of(source))
+        return new
+
+    def _check_value(self, new: fx.Node, node: Node) -> None:
+        """Torch's own opinion of each new node is the last check on an op's description."""
+        if self.builder.style is Style.EDGE or node.type == UNKNOWN:
+            return
+        found = self.builder.type_of(new)
+        types = (*node.type.items, node.type, *found.items, found)
+        is_static = all(isinstance(size, int) for type in types for size in type.shape)
+        if is_static and not found.agrees_with(node.type):
+            raise RewriteError(
+                f"`{node.op}` gives {found} where {', '.join(node.rules) or 'the graph'} expected "
+                f"{node.type}, at node {self.lowered.describe(node.origin)}: "
+                "is the op's description right?"
+            )

@@ -1,0 +1,75 @@
+"""Which memory autograd keeps for the backward pass, so that nobody may write it until then."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from ..ops import fakes
+from ..ops.calls import is_item, tensors_in
+from .memory import Memory
+
+Run = Callable[[fx.Node, dict[fx.Node, Any]], Any]
+"""Calls a node on these fake operands."""
+
+
+def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bool:
+    """Whether autograd lets a caller write the node: no op that makes or reads it saves it.
+
+    If `is_doubted`, a call whose strides are not known is taken for a view, whatever its fake is.
+    """
+
+    def viewed(view: fx.Node) -> list[fx.Node]:
+        link = memory.link(view)
+        is_view = link.is_traced if is_doubted else not memory.copies_when_traced(view)
+        return link.operands if is_view else []
+
+    while operands := viewed(node):
+        if is_item(node, memory.graph.values):
+            return False  # One of several views.
+        node = operands[0]
+    if node.op.startswith("call") and _saves(node, node, memory, run):
+        return False
+    group = [node]
+    for member in group:
+        for user in member.users:
+            if member in viewed(user):
+                group.append(user)
+            elif user.op.startswith("call") and _saves(user, member, memory, run):
+                return False
+    return True
+
+
+def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
+    """`subject` is an operand of the call, or the call itself for its result."""
+    values = memory.graph.values
+    if not tensors_in(values.get(call)):
+        return False
+    if call is subject and is_item(call, values):
+        return _saves(call.all_input_nodes[0], call.all_input_nodes[0], memory, run)
+    saved: list[torch.Tensor] = []
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor
+
+    try:
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+            given = {
+                source: pytree.tree_map_only(torch.Tensor, _tracked, values[source])
+                for source in call.all_input_nodes
+            }
+            given[call] = run(call, given)
+    except Exception:
+        return True
+    storages = set(map(fakes.storage_of, tensors_in(given[subject])))
+    return any(fakes.storage_of(tensor) in storages for tensor in saved)
+
+
+def _tracked(fake: torch.Tensor) -> torch.Tensor:
+    """Like it, with a gradient, and no leaf, which could not be written in place."""
+    if not (fake.is_floating_point() or fake.is_complex()):
+        return fake
+    return fake.detach().requires_grad_().clone()

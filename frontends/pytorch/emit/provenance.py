@@ -1,0 +1,88 @@
+"""Which of a node's metadata still holds after rewriting."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import Any
+
+from torch import fx
+
+from rewrite_engine.ir.terms import Graph
+
+from ..lower.lowering import Lowered
+
+ALWAYS_TRUE = ("from_node", "debug_handle", "stack_trace", "custom")
+RECOGNISED_BY = ("nn_module_stack", "source_fn_stack", "torch_fn")
+"""Back ends take the nodes that share these for one call of a known module or function."""
+_OF_THE_OLD_VALUE = ("val", "tensor_meta", "spec", "example_value", "eager_input_vals")
+
+
+def _call_of(node: fx.Node) -> Hashable:
+    sources, function = node.meta.get("source_fn_stack"), node.meta.get("torch_fn")
+    if not sources and not function:
+        return node
+    modules = node.meta.get("nn_module_stack") or [None]
+    return next(reversed(modules)), sources[-1][0] if sources else None, function and function[0]
+
+
+def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set[int]:
+    """The lowered nodes of each call that became several nodes, and has since been changed."""
+    members = defaultdict(list)
+    for origin, source in enumerate(lowered.sources):
+        if source.op.startswith("call"):
+            members[_call_of(source)].append(origin)
+    kept = {n.origin: n for i, n in enumerate(graph.nodes) if not n.rules and i not in folded}
+
+    def is_intact(origin: int, own: set[int]) -> bool:
+        if origin not in kept:
+            return False
+        now = map(graph.nodes.__getitem__, kept[origin].inputs)
+        pairs = zip(lowered.graph.nodes[origin].inputs, now, strict=True)
+        return all(old not in own or (old == new.origin and not new.rules) for old, new in pairs)
+
+    broken: set[int] = set()
+    for origins in members.values():
+        if len(origins) > 1:
+            own = set(origins)
+            if not all(is_intact(origin, own) for origin in origins):
+                broken |= own
+    return broken
+
+
+def inherited(source: fx.Node, keeps_value: bool, is_broken: bool = False) -> dict[str, Any]:
+    """The metadata of a node that is still the op that `source` was."""
+    meta = _owned(dict(source.meta))
+    for key in RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value):
+        meta.pop(key, None)
+    return meta
+
+
+def origin_of(source: fx.Node) -> dict[str, Any]:
+    """The metadata of another op that does some of the work of `source`."""
+    return _owned({key: source.meta[key] for key in ALWAYS_TRUE if key in source.meta})
+
+
+def of_folded(weight: fx.Node) -> dict[str, Any]:
+    """The metadata of a constant that is folded from a weight, and stored in its stead."""
+    meta = origin_of(weight)
+    # Only calls have a stack trace or a handle, where weights are placeholders.
+    return {key: meta[key] for key in meta if weight.op != "placeholder" or key == "custom"}
+
+
+def _owned(meta: dict[str, Any]) -> dict[str, Any]:
+    """Later passes write into dicts and lists, and the caller's graph must not see that."""
+    for key, value in meta.items():
+        if type(value) is dict or type(value) is list:
+            meta[key] = value.copy()
+    return meta
+
+
+def source_line(node: fx.Node) -> str:
+    """The innermost frame of the user's code, as "file:line: code"."""
+    lines = (node.meta.get("stack_trace") or "").strip().splitlines()
+    frames = [i for i, line in enumerate(lines) if line.strip().startswith('File "')]
+    own = [i for i in frames if "/torch/" not in lines[i].replace("\\", "/")] or frames
+    if not own:
+        return ""
+    file, _, rest = lines[own[-1]].strip().removeprefix('File "').partition('", line ')
+    code = lines[own[-1] + 1].strip() if own[-1] + 1 < len(lines) else ""
+    return f"{file}:{rest.partition(',')[0]}: {code}"

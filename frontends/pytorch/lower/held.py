@@ -1,0 +1,139 @@
+"""Nodes that rules could rewrite by their types, but whose types do not tell all."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from ..ops import fakes, natures, schemas
+from ..ops.calls import Annotated, Call, nodes_in, tensors_in
+from . import assumptions
+from .boundary import Boundary
+
+_CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
+_COPIES = ("clone", "contiguous", "to", "_to_copy")
+
+
+def reasons(
+    graph: Annotated, boundary: Boundary, is_edge: bool, has_gradients: bool
+) -> dict[fx.Node, str]:
+    found = dict.fromkeys(boundary.watched, "it is a preserved module's argument or result")
+    if not (is_edge or boundary.exact_strides):
+        found |= dict.fromkeys(_ends_of_channels_last(graph), "it sets a dim order")
+    if has_gradients:
+        found |= dict.fromkeys(_snapshots(graph), "autograd may keep it")
+    if graph.sizes_are_guessed:
+        found |= dict.fromkeys(_idle_casts(graph), "under autocast it is a real cast")
+    return found
+
+
+def shaped_at_run_time(graph: Annotated, admits_one: bool) -> set[fx.Node]:
+    """The calls that may give other shapes than they were traced with, and all after them."""
+    found = {
+        node
+        for node, call in graph.calls.items()
+        if _follows_data(node, call, graph) or (admits_one and _differs_at_one(node, call, graph))
+    }
+    for node in graph.nodes[:-1] if found else ():
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _follows_data(node: fx.Node, call: Call, graph: Annotated) -> bool:
+    """Tracing on real tensors records the sizes that the example's data led to."""
+    if not natures.has_dynamic_shape(call.op):
+        return False
+    tensors = [t for n in (node, *node.all_input_nodes) for t in tensors_in(graph.values.get(n))]
+    if any(tensor._has_symbolic_sizes_strides for tensor in tensors):
+        return False
+    if schemas.name_of(call.op) == "index":
+        return any(graph.values[i].element_size() == 1 for i in nodes_in(call.arguments["indices"]))
+    return call.arguments.get("output_size") is None and call.arguments.get("num_classes", -1) < 0
+
+
+def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
+    """Torch traces as if no dynamic size were 1, and then admits such inputs all the same."""
+    operand = graph.values.get(call.arguments.get("self"))  # type: ignore[arg-type]
+    if not fakes.is_strided(operand) or not operand._has_symbolic_sizes_strides:
+        return False
+    if not assumptions.is_piecewise(*call):
+        return False
+    shape: list[Any] = [*operand.shape]
+    sizes: list[Any] = [size.node for size in shape if isinstance(size, torch.SymInt)]
+    for size in sizes:
+        for symbol in size.expr.free_symbols:
+            # An exported module checks a lower bound only if it is above 2.
+            if size.shape_env.var_to_range[symbol].lower <= 2:
+                try:
+                    traced, real = _shapes_at_one(node, call, graph, symbol)
+                except (RuntimeError, IndexError, TypeError, ValueError):
+                    continue  # The graph cannot run there.
+                if traced != real:
+                    return True
+    return False
+
+
+def _shapes_at_one(node: fx.Node, call: Call, graph: Annotated, symbol: Any) -> tuple[Any, Any]:
+    def number(size: Any) -> Any:
+        if not isinstance(size, torch.SymInt):
+            return size
+        shapes: Any = size.node.shape_env
+        return int(size.node.expr.xreplace({**shapes.backed_var_to_val, symbol: sympy.S.One}))
+
+    def stand_in(source: fx.Node) -> Any:
+        value = graph.values[source]
+        if not isinstance(value, torch.Tensor):
+            return number(value)
+        return torch.empty([*map(number, value.shape)], dtype=value.dtype, device="meta")
+
+    with fakes.for_real():
+        args, kwargs = fx.node.map_arg(schemas.unbind(*call), stand_in)
+        real = [[*tensor.shape] for tensor in tensors_in(call.op(*args, **kwargs))]
+    return [[*map(number, tensor.shape)] for tensor in tensors_in(graph.values[node])], real
+
+
+def _ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
+    """The copies that make a tensor contiguous which was put in channels-last memory.
+
+    A runtime's kernels need the dim orders of their operands to agree.
+    """
+    reordered: set[fx.Node] = set()
+    for node in graph.nodes:
+        if not fakes.is_strided(value := graph.values.get(node)) or value.dim() < 4:
+            continue
+        call, is_after = graph.calls.get(node), not reordered.isdisjoint(node.all_input_nodes)
+        names_format = call is not None and call.arguments.get("memory_format") is not None
+        if is_after or names_format or not node.op.startswith("call"):
+            if fakes.memory_order(value) in _CHANNELS_LAST:
+                reordered.add(node)
+            elif is_after and call and schemas.name_of(call.op) in _COPIES:
+                yield node
+
+
+def _snapshots(graph: Annotated) -> Iterator[fx.Node]:
+    """Clones of inputs and buffers, which autograd may keep while the caller writes those."""
+    for node, call in graph.calls.items():
+        if call.op is torch.ops.aten.clone.default and call.arguments["memory_format"] is None:
+            source = _viewed(call.arguments["self"], graph)
+            is_weight = isinstance(graph.stored.get(source), torch.nn.Parameter)
+            if not (source.op.startswith("call") or is_weight or source in graph.literals):
+                yield node
+
+
+def _idle_casts(graph: Annotated) -> Iterator[fx.Node]:
+    """Casts of a computed value to its own dtype, which under autocast may be another."""
+    for node, call in graph.calls.items():
+        if schemas.name_of(call.op) in ("to", "_to_copy", "type_as"):
+            operand = call.arguments["self"]
+            is_idle = graph.values[operand].dtype == graph.values[node].dtype
+            if is_idle and _viewed(operand, graph).op.startswith("call"):
+                yield node
+
+
+def _viewed(node: fx.Node, graph: Annotated) -> fx.Node:
+    while (call := graph.calls.get(node)) and natures.is_view(call.op):
+        node = next(iter(call.arguments.values()))
+    return node

@@ -1,0 +1,1 @@
+"""The kinds of model, and the way in and out for each."""

@@ -1,0 +1,211 @@
+"""Optimizing an `ExportedProgram`, whose weights are placeholders that its signature explains."""
+
+import copy
+import dataclasses
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram, ExportGraphSignature
+from torch.export.exported_program import _common_getitem_elimination_pass
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils import _pytree as pytree
+
+from rewrite_engine.errors import ModelError
+
+from ..emit.emitting import Emitted
+from ..emit.modules import like_source, root_for
+from ..emit.nesting import place_in_modules
+from ..emit.shells import private_copies
+from ..lower.boundary import Boundary
+from ..lower.propagate import needs_running, propagate
+from ..ops import fakes
+from ..ops.calls import Annotated, is_made_by_tool
+from .job import Job, Orders, Outcome, chosen, shared_buffers
+from .rewriting import Rewritten, rewrite
+
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_UPDATES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
+
+
+def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
+    with job.pipeline.phase("lower"):
+        annotated, specs = annotate_program(program)
+    signature = program.graph_signature
+    user_inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+    returned = pytree.tree_leaves(annotated.nodes[-1].args[0], is_leaf=lambda leaf: leaf is None)
+    # Slots count the outputs that are nodes; positions count the outputs that are the user's.
+    slots = iter(range(len(returned)))
+    slot_of = [next(slots) if isinstance(value, fx.Node) else None for value in returned]
+    kinds = list(zip(slot_of, [spec.kind for spec in signature.output_specs], strict=True))
+    user_slots = [slot for slot, kind in kinds if kind == OutputKind.USER_OUTPUT]
+    free_inputs = chosen(user_inputs, job.free_inputs, "input")
+    free_outputs = chosen(user_slots, job.free_outputs, "output")
+    if None in free_outputs.values():
+        raise ModelError("only an output that is a tensor has a layout to free")
+    recorded = {
+        argument.name
+        for entry in program.module_call_graph
+        if entry.signature
+        for argument in (*entry.signature.inputs, *entry.signature.outputs)
+    }
+    trained = {spec.target for spec in signature.output_specs if "GRADIENT" in spec.kind.name}
+    boundary = Boundary(
+        changing=_changing(program, annotated, specs),
+        updates={slot for slot, kind in kinds if slot is not None and kind.name in _UPDATES},
+        variables=shared_buffers(annotated, job) | {n for n in specs if specs[n].target in trained},
+        watched=[node for node in annotated.nodes if node.name in recorded],
+        free_inputs=set(free_inputs.values()),
+        free_outputs={slot for slot in free_outputs.values() if slot is not None},
+        folds_constants=job.fold_constants,
+    )
+    rewritten = rewrite(annotated, boundary, job.pipeline)
+    emitted = rewritten.emitted
+    input_orders = {
+        position: emitted.input_orders.get(node, tuple(range(annotated.values[node].dim())))
+        for position, node in free_inputs.items()
+    }
+    output_orders = {
+        position: emitted.output_orders[slot or 0] for position, slot in free_outputs.items()
+    }
+    with job.pipeline.phase("emit"):
+        result = _assemble(program, rewritten, specs, boundary, input_orders)
+    return Outcome(result, rewritten, input_orders, output_orders)
+
+
+def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node, InputSpec]]:
+    module = program.graph_module
+    if needs_running(module):
+        annotated = propagate(module, None)
+    else:
+        annotated = Annotated(module, {node: node.meta.get("val") for node in module.graph.nodes})
+    specs = dict(zip(annotated.placeholders, program.graph_signature.input_specs, strict=True))
+    weights = {**program.constants, **program.state_dict}
+    for node, spec in specs.items():
+        if spec.kind in _STORED:
+            annotated.stored[node] = weights[str(spec.target)]
+            if spec.kind == InputKind.CONSTANT_TENSOR or is_made_by_tool(spec.target):
+                annotated.literals.add(node)
+    return annotated, specs
+
+
+def _changing(
+    program: ExportedProgram, annotated: Annotated, specs: dict[fx.Node, InputSpec]
+) -> set[fx.Node]:
+    """The inputs that the caller updates from the outputs, and the weights in the same memory."""
+    outputs = program.graph_signature.output_specs
+    updated = {spec.target for spec in outputs if spec.kind.name in _UPDATES}
+    found = {node for node, spec in specs.items() if (spec.target or node.name) in updated}
+    stored = annotated.stored if found else {}
+    storages = {fakes.storage_of(stored[node]) for node in found & stored.keys()}
+    return found | {node for node, tensor in stored.items() if fakes.storage_of(tensor) in storages}
+
+
+def _assemble(
+    program: ExportedProgram,
+    rewritten: Rewritten,
+    specs: dict[fx.Node, InputSpec],
+    boundary: Boundary,
+    input_orders: Orders,
+) -> ExportedProgram:
+    emitted, stored = rewritten.emitted, rewritten.lowered.annotated.stored
+    state_dict, constants = copy.copy(program.state_dict), dict(program.constants)
+
+    def store_of(spec: InputSpec) -> dict[str, Any]:
+        return state_dict if spec.target in program.state_dict else constants
+
+    _drop_ties(emitted, stored)
+    new_specs = {new: _own(specs[old]) for old, new in emitted.inputs.items()}
+    changing = stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}
+    copies = private_copies([stored[old] for old in changing], stored.values())
+    for old, tensor in stored.items():
+        if id(tensor) in copies:
+            store_of(specs[old])[str(specs[old].target)] = copies[id(tensor)]
+    names = [name.split(".") for name in (*state_dict, *constants)] if emitted.constants else []
+    taken = {".".join(parts[: end + 1]) for parts in names for end in range(len(parts))}
+    for constant in emitted.constants:
+        spec = specs[constant.source]
+        target = f"{spec.target}{constant.suffix}"
+        while target in taken:
+            target += "_"
+        taken.add(target)
+        store_of(spec)[target] = like_source(constant, stored[constant.source])
+        argument = TensorArgument(constant.node.name)
+        new_specs[constant.node] = dataclasses.replace(spec, arg=argument, target=target)
+    for old in emitted.dropped:
+        store_of(specs[old]).pop(str(specs[old].target), None)
+
+    graph = emitted.graph
+    place_in_modules(graph, program.graph, keeps_calls=bool(boundary.watched))
+    returned = pytree.tree_leaves(graph.output_node().args[0], is_leaf=lambda leaf: leaf is None)
+    output_specs = [_own(spec) for spec in program.graph_signature.output_specs]
+    for spec, value in zip(output_specs, returned, strict=True):
+        if isinstance(value, fx.Node):
+            spec.arg.name = value.name
+    signature = ExportGraphSignature(
+        [new_specs[node] for node in graph.find_nodes(op="placeholder", sort=True)], output_specs
+    )
+    # The constructor would generate and compile Python for the graph. Saving, lowering and
+    # `module()` never run that code, so it waits for the first call.
+    result = copy.copy(program)
+    result._graph_module = _LazyGraphModule(
+        root_for(program.graph_module, emitted, rewritten.bodies), graph
+    )
+    result._graph_module.meta.update(program.graph_module.meta)
+    result._graph_signature = signature
+    result._state_dict, result._constants = state_dict, constants
+    result._range_constraints = dict(program.range_constraints)
+    result._module_call_graph = _module_calls(program, emitted)
+    result._example_inputs = _reordered(program.example_inputs, input_orders)
+    result._verifiers = list(program.verifiers)
+    # Guards name the inputs' axes as they were.
+    result._guards_code = [] if input_orders else copy.copy(program._guards_code)
+    _common_getitem_elimination_pass(result.graph_module, signature, result.module_call_graph)
+    result.validate()
+    return result
+
+
+def _own(spec: Any) -> Any:
+    own = _shallow(spec)
+    own.arg = _shallow(spec.arg)
+    return own
+
+
+def _shallow(record: Any) -> Any:
+    """`copy.copy` for a dataclass, in a fifth of its time: there is one for each weight."""
+    own = object.__new__(type(record))
+    vars(own).update(vars(record))
+    return own
+
+
+def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
+    """Export lists a tied weight under each of its names, and reads one. The others go with it."""
+    gone = {fakes.storage_of(stored[old]) for old in emitted.dropped}
+    for old, tensor in stored.items():
+        if not old.users and fakes.storage_of(tensor) in gone:
+            emitted.dropped.append(old)
+            emitted.graph.erase_node(emitted.inputs.pop(old))
+
+
+def _module_calls(program: ExportedProgram, emitted: Emitted) -> list[Any]:
+    names = {old.name: new.name for old, new in emitted.watched.items()}
+    entries = list(map(_shallow, program.module_call_graph))
+    for entry in entries:
+        if entry.signature:
+            signature = entry.signature = copy.copy(entry.signature)
+            signature.inputs, signature.outputs = copy.deepcopy(
+                (signature.inputs, signature.outputs)
+            )
+            for argument in (*signature.inputs, *signature.outputs):
+                argument.name = names.get(argument.name, argument.name)
+    return entries
+
+
+def _reordered(examples: Any, orders: Orders) -> Any:
+    if examples is None or not orders:
+        return examples
+    leaves, structure = pytree.tree_flatten(examples)
+    for position, order in orders.items():
+        leaves[position] = leaves[position].permute(order).contiguous()
+    return pytree.tree_unflatten(leaves, structure)

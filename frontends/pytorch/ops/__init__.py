@@ -1,0 +1,1 @@
+"""ATen as a dialect: its ops, their schemas and their fake values."""

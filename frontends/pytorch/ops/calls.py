@@ -1,0 +1,111 @@
+"""An FX graph with what is known of each node: its value, and the ATen op that it comes to."""
+
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.utils import _pytree as pytree
+
+from . import schemas
+
+GUARDS = "_guards_fn"
+"""The submodule through which an exported module checks its inputs' sizes."""
+
+_TOOLS_NAMES = re.compile(
+    r"(.*\.)?(_(lifted_|prop_)?tensor_constant|lifted_tensor_|_frozen_param|_scale_|_zero_point_)\d+"
+)
+
+
+class Call(NamedTuple):
+    """An op and all its arguments by name. Tensors and sizes are FX nodes."""
+
+    op: OpOverload
+    arguments: dict[str, Any]
+
+
+class Observed(NamedTuple):
+    """What a Python function, method or module was seen to do when it ran on fake tensors."""
+
+    writes: tuple[fx.Node, ...]
+    aliases: tuple[fx.Node, ...]
+    is_pure: bool
+    op: OpOverload | None = None
+    """The one op that it comes to, if it is torch's own and there is only one."""
+    is_foreign: bool = False
+    """It is not torch's own, so at another call it may do anything."""
+
+
+class Described(Protocol):
+    """What is known of the nodes of the old graph, or of the new one so far."""
+
+    values: dict[fx.Node, Any]
+    calls: dict[fx.Node, Call]
+    observed: dict[fx.Node, Observed]
+
+
+@dataclass
+class Annotated:
+    """Nothing here is written to the module, which is the caller's."""
+
+    module: fx.GraphModule
+    values: dict[fx.Node, Any]
+    calls: dict[fx.Node, Call] = field(default_factory=dict)
+    observed: dict[fx.Node, Observed] = field(default_factory=dict)
+    stored: dict[fx.Node, torch.Tensor] = field(default_factory=dict)
+    """The weights and buffers, by the nodes that stand for them."""
+    literals: set[fx.Node] = field(default_factory=set)
+    """Those of them that a tool has made of constants, and that no code of the model can name."""
+    has_gradients: bool = False
+    """Whether an example input required a gradient."""
+    sizes_are_guessed: bool = False
+    """Whether the graph was made for any size, and only an example told us these."""
+    hints: dict[Any, int] = field(default_factory=dict)
+    """The example's value for each symbol, where that is not the symbol's own hint."""
+    assumptions: list[Any] = field(default_factory=list)
+    """Conditions on guessed sizes, without which the values may have other shapes."""
+
+    def __post_init__(self) -> None:
+        self.nodes: list[fx.Node] = list(self.module.graph.nodes)
+        for node in self.nodes:
+            if node.op == "call_function" and (op := schemas.unwrap(node.target)):
+                arguments = schemas.bind(schemas.parameters(op), node.args, node.kwargs)
+                if arguments is not None:
+                    self.calls[node] = Call(op, arguments)
+
+    @property
+    def placeholders(self) -> list[fx.Node]:
+        return [node for node in self.nodes if node.op == "placeholder"]
+
+
+def is_item(node: fx.Node, values: Mapping[fx.Node, Any]) -> bool:
+    """Whether the node takes one of several results."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, fx.Node) and isinstance(values.get(source), list | tuple)
+
+
+def is_made_by_tool(name: object) -> bool:
+    """Whether a weight has the name that tracing, lowering or quantising gives a constant."""
+    return bool(_TOOLS_NAMES.fullmatch(str(name)))
+
+
+def nodes_in(argument: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.node.map_arg(argument, found.append)
+    return found
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    leaves = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def attribute(module: torch.nn.Module, target: Any) -> Any:
+    value: Any = module
+    for name in target.split("."):
+        value = getattr(value, name)
+    return value

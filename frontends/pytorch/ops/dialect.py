@@ -1,0 +1,202 @@
+"""ATen, as the engine's `Dialect`: names, schemas, and building typed terms."""
+
+import functools
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from rewrite_engine.ir.dialect import IllTyped, NumberForTensor, Parameter
+from rewrite_engine.ir.sizes import Size, product
+from rewrite_engine.ir.terms import Op, Term, Type, Value, split_operands, unary_op
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.rule import RuleSet
+
+from . import axes, fakes, schemas, spelling
+from .natures import is_pure
+from .symbols import Symbols
+
+_NUMBERS = (bool, int, float, complex, Size)
+_SIZES = frozenset([int, Size])
+
+
+class TorchDialect:
+    tags = ("pointwise",)
+
+    def __init__(
+        self, rules: RuleSet, symbols: Symbols | None = None, mode: FakeTensorMode | None = None
+    ) -> None:
+        self.rules = rules
+        self._roles_of = Context(rules, self).roles_of
+        self.symbols = symbols or Symbols((), {})
+        self._mode = mode
+        self._types: dict[Any, Type] = {}
+
+    @property
+    def mode(self) -> FakeTensorMode:
+        self._mode = self._mode or FakeTensorMode()
+        return self._mode
+
+    def op_name(self, op: object) -> str | None:
+        if op in ("permute", "view"):
+            return str(op)
+        name = "getitem" if op is operator.getitem else schemas.find_name(op)
+        return name and spelling.plain_name(name)
+
+    def respelled(self, name: str) -> str | None:
+        return spelling.RESPELLED.get(name)
+
+    def op_names(self, like: str) -> Collection[str]:
+        names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+        return {name.removeprefix("aten::") for name in names} | set(schemas.PSEUDO_OPS)
+
+    def overloads(self, name: str) -> Sequence[Sequence[Parameter]]:
+        if name in schemas.PSEUDO_OPS:
+            return [schemas.PSEUDO_OPS[name]]
+        return [schemas.parameters(op) for op in schemas.overloads(name)]
+
+    def parameters(self, op: Op) -> Sequence[Parameter]:
+        return schemas.PSEUDO_OPS.get(op.name) or schemas.parameters(target_of(op))
+
+    def has_tag(self, op: Op, tag: str) -> bool:
+        return op.name not in schemas.PSEUDO_OPS and torch.Tag.pointwise in target_of(op).tags
+
+    def literal(self, term: Term, name: str, value: Any) -> Any:
+        if isinstance(value, torch.dtype):
+            return schemas.DTYPES[value]
+        return axes.normal_axes(term, self._roles_of(term.op), name, value)
+
+    def normalised(self, term: Term) -> Term:
+        """Axes mean what the op's description says. Without one, they stay as they were given."""
+        return axes.with_normal_axes(term, self._roles_of(term.op))
+
+    def build(
+        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], like: Op | None = None
+    ) -> Term:
+        notes = like.notes if like else ()
+        if name in ("permute", "view") and len(args) == 2 and not kwargs:
+            quick = _conversion(name, args[0], args[1], notes)
+            if quick is not None:
+                return quick
+        if name in schemas.PSEUDO_OPS:
+            return _item(name, args, kwargs)
+        candidates = schemas.overloads(name)
+        if like is not None:
+            candidates.sort(key=lambda op: schemas.variant_of(op) != like.variant)
+        bound = [(op, schemas.bind(schemas.parameters(op), args, kwargs)) for op in candidates]
+        fitting = [(op, arguments) for op, arguments in bound if arguments is not None]
+        for op, arguments in fitting:
+            if all(_accepts(op, key, value) for key, value in arguments.items()):
+                arguments = {key: plain(value) for key, value in arguments.items()}
+                if not is_pure(op, arguments):
+                    raise IllTyped(f"`{name}` writes or is random, so a rule cannot build it")
+                type = self.infer(op, arguments)
+                return self.normalised(spelling.normal_term(op, arguments, type, notes))
+        given = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
+        lacks_tensor = any(
+            p.is_tensor and not split_operands({"": arguments[p.name]})[1]
+            for op, arguments in fitting
+            for p in schemas.parameters(op)
+            if not _accepts(op, p.name, arguments[p.name])
+        )
+        raise (NumberForTensor if lacks_tensor else IllTyped)(f"`{name}` cannot take ({given})")
+
+    def infer(self, op: OpOverload, arguments: dict[str, Any]) -> Type:
+        params, operands = split_operands(arguments)
+        key = (op, repr(params), *[operand.type[:3] for operand in operands])
+        if key not in self._types:
+            args, kwargs = schemas.unbind(op, {k: self._fake(v) for k, v in arguments.items()})
+            try:
+                with fakes.faking(self.mode), fakes.quiet():
+                    self._types[key] = self.symbols.type(op(*args, **kwargs))
+            except Exception as error:
+                reason = str(error).strip().partition("\n")[0]
+                raise IllTyped(
+                    f"`{op}` cannot take {tuple(arguments.values())}: {reason}"
+                ) from None
+        return self._types[key]
+
+    def _fake(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(self._fake, value))
+        if isinstance(value, Value):
+            return self.fake(value.type)
+        return self.symbols.symint(value) if isinstance(value, Size) else value
+
+    def fake(self, type: Type) -> Any:
+        """A fresh, contiguous fake value of this type."""
+        if type.items:
+            return [self.fake(item) for item in type.items]
+        shape = [
+            size if isinstance(size, int) else self.symbols.symint(size) for size in type.shape
+        ]
+        dtype = schemas.TORCH_DTYPES[type.dtype]
+        return fakes.contiguous_fake(self.mode, shape, dtype, type.device)
+
+
+def target_of(op: Op) -> OpOverload:
+    return schemas.overload(op.name.partition(".")[0], op.variant)
+
+
+def plain(value: Any) -> Any:
+    """A parameter as terms hold it."""
+    if isinstance(value, list | tuple):
+        return tuple(map(plain, value))
+    return schemas.DTYPES[value] if isinstance(value, torch.dtype) else value
+
+
+def _conversion(name: str, x: Any, sizes: Any, notes: tuple[Any, ...]) -> Term | None:
+    """Most terms are permutes and views in normal form, which need no help from torch."""
+    if not isinstance(x, Value) or not x.dtype or type(sizes) is not tuple:
+        return None
+    if not _SIZES.issuperset(map(type, sizes)):
+        return None
+    shape = x.type.shape
+    if name == "permute":
+        if set(sizes) != set(range(len(shape))) or len(sizes) != len(shape):
+            return None
+        parameter, shape = "dims", tuple([shape[axis] for axis in sizes])
+    elif -1 not in sizes and product(sizes) == product(shape):
+        parameter, shape = "size", sizes
+    else:
+        return None
+    return Term(unary_op(name, parameter, sizes, notes), (x,), x.type.with_shape(shape))
+
+
+def _item(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term:
+    arguments = schemas.bind(schemas.PSEUDO_OPS[name], args, kwargs) or {}
+    whole, index = arguments.get("self"), arguments.get("index")
+    items = whole.type.items if isinstance(whole, Value) else ()
+    if not isinstance(index, int) or not -len(items) <= index < len(items):
+        raise IllTyped(f"`{name}` cannot take {tuple(arguments.values())}")
+    return spelling.make_term(name, "", {"self": whole, "index": index % len(items)}, items[index])
+
+
+def _accepts(op: OpOverload, name: str, value: Any) -> bool:
+    return _is_of_kind(schemas.kinds(op)[name], value, _takes_numbers(op) and name != "self")
+
+
+@functools.cache
+def _takes_numbers(op: OpOverload) -> bool:
+    """Export writes `add(x, 1)` with the overload for two tensors."""
+    return op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(schemas.name_of(op))
+
+
+def _is_of_kind(kind: str, value: Any, takes_numbers: bool) -> bool:
+    if kind.startswith("Optional["):
+        return value is None or _is_of_kind(kind[9:-1], value, takes_numbers)
+    if kind.startswith("List["):
+        items = value if isinstance(value, tuple) else (value,) if "ensor" not in kind else None
+        return items is not None and all(_is_of_kind(kind[5:-1], item, False) for item in items)
+    if kind == "Tensor":
+        return isinstance(value, Value) or (takes_numbers and isinstance(value, _NUMBERS))
+    if kind in ("int", "SymInt"):
+        return isinstance(value, int | Size) and not isinstance(value, bool)
+    if kind in ("number", "float", "bool"):
+        return isinstance(value, bool if kind == "bool" else _NUMBERS)
+    if kind == "ScalarType":
+        return isinstance(value, torch.dtype) or value in schemas.TORCH_DTYPES
+    return isinstance(value, str) if kind == "str" else not isinstance(value, Value | tuple | None)

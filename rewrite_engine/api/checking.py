@@ -1,0 +1,87 @@
+"""The rule checker's way in."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rewrite_engine.api.optimizing import Rules, listed_rules, rule_set
+from rewrite_engine.errors import Location, OptionError
+from rewrite_engine.frontends.pytorch.check import RuleChecker
+from rewrite_engine.frontends.pytorch.check.calls import members
+from rewrite_engine.language.evaluate import DESCRIBED
+from rewrite_engine.language.loader import Loader
+from rewrite_engine.language.patterns import OpPattern, Var, walk
+from rewrite_engine.language.rule import Description, Rule, RuleSet
+from rewrite_engine.language.subsumption import subsumed
+from rewrite_engine.report.verdicts import CheckReport, Verdict
+from rewrite_engine.rules import SETS
+
+_WORST_FIRST = ("unsound", "untested", "passed")
+
+
+def check(rules: Rules = None, *, seed: int = 0, instances: int = 100) -> CheckReport:
+    """Runs both sides of random instances of each rule in torch, and compares them.
+
+    Args:
+        rules: As for `optimize`. Their `op` and `commutative` declarations are checked too.
+            A built-in set is checked if it is named here, and not if a file only includes it.
+        seed: The same seed gives the same report.
+        instances: How many to try for each rule. One that is hard to satisfy may get fewer.
+    """
+    if type(seed) is not int:
+        raise OptionError(f"seed must be an integer, not {seed!r}")
+    if type(instances) is not int or instances < 1:
+        raise OptionError(f"instances must be an integer, 1 or more: got {instances!r}")
+    sources = listed_rules(rules)
+    chosen = rule_set(sources)
+    included = _built_in_rules(list(SETS)) - _built_in_rules(sources)
+    checker = RuleChecker(chosen, seed, instances)
+    covered = subsumed(chosen.rules)
+    verdicts = {}
+    for name in dict.fromkeys(rule.name for rule in chosen.rules if rule.location not in included):
+        directions = [rule for rule in chosen.rules if rule.name == name]
+        verdict = _worst([checker.verdict([rule]) for rule in directions])
+        location = directions[0].location
+        verdicts[name] = replace(verdict, location=location, subsumed_by=covered.get(name))
+    return CheckReport(verdicts | dict(_declarations(checker)))
+
+
+def _built_in_rules(sources: list[object]) -> set[Location | None]:
+    """Where the rules of the named sets are. A user's rule may have the name of one."""
+    names = [source for source in sources if isinstance(source, str) and source in SETS]
+    return {rule.location for rule in rule_set(names).rules}
+
+
+def _worst(verdicts: list[Verdict]) -> Verdict:
+    worst = min(verdicts, key=lambda verdict: _WORST_FIRST.index(verdict.status))
+    return replace(worst, instances=sum(verdict.instances for verdict in verdicts))
+
+
+def _declarations(checker: RuleChecker) -> Iterator[tuple[str, Verdict]]:
+    """Verdicts on what the rules declare about ops, beyond what is built in."""
+    own, built_in = checker.rules, rule_set([])
+    if (own.descriptions, own.families) != (built_in.descriptions, built_in.families):
+        movement = [rule for rule in rule_set("layout").rules if _moves_any_op(rule)]
+        known = _descriptions(built_in)
+        for op, descriptions in _descriptions(own).items():
+            if new := [d for d in descriptions if d.roles and d not in known.get(op, ())]:
+                verdict = checker.verdict(movement, only=[op])
+                yield f"op {op}", replace(verdict, location=new[0].location)
+    for op in sorted(own.commutative - built_in.commutative):
+        a, b = Var("a"), Var("b")
+        loader = Loader(own.copy(), checker.dialect, {})
+        name = f"commutative {op}"
+        loader.add_rule(Rule(name, OpPattern(op, a, b), OpPattern(op, b, a)))
+        yield name, checker.verdict(loader.rules.rules[-1:])
+
+
+def _moves_any_op(rule: Rule) -> bool:
+    return any(isinstance(part, OpPattern) and DESCRIBED in part.op for part in walk(rule.roots))
+
+
+def _descriptions(rules: RuleSet) -> dict[str, list[Description]]:
+    """Each op's own, and those of its families."""
+    found: dict[str, list[Description]] = {}
+    for name, descriptions in rules.descriptions.items():
+        for op in members(name, rules):
+            found.setdefault(op, []).extend(descriptions)
+    return found

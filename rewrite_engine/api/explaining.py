@@ -1,0 +1,77 @@
+"""`explain`: one rule's fate in a run of `optimize`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from rewrite_engine.api.optimizing import Rules, listed_rules, optimize, rule_set
+from rewrite_engine.errors import OptionError
+from rewrite_engine.extract.costs import CostFunction
+from rewrite_engine.frontends.pytorch.emit.provenance import source_line
+from rewrite_engine.frontends.pytorch.models.rewriting import Rewritten
+from rewrite_engine.language.rule import did_you_mean
+from rewrite_engine.limits import Limits
+from rewrite_engine.report.explanation import Explanation, Subject, explain_rule
+from rewrite_engine.rules import SETS
+
+
+def explain(
+    model: Any,
+    example_inputs: Any = None,
+    *,
+    rule: str,
+    rules: Rules = None,
+    cost: CostFunction | None = None,
+    limits: Limits | None = None,
+) -> Explanation:
+    """Optimizes `model` and tells why the rule named `rule` did or did not change it.
+
+    The other arguments are those of `optimize`. Without `rules`, the built-in set that has the
+    rule is used together with `layout`.
+    """
+    if not isinstance(rule, str):
+        raise OptionError(f"rule must be the name of a rule, not {rule!r}")
+    result = optimize(model, example_inputs, rules=_holding(rule, rules), cost=cost, limits=limits)
+    subjects = {
+        id(part.lowered.graph): _subject(part) for part in _parts(result._outcome.rewritten)
+    }
+    # A graph's first e-graph holds it as it was lowered; those of its later passes follow.
+    subject = next(iter(subjects.values()))
+    for saturated in result._pipeline.egraphs:
+        subject = subjects.get(id(saturated.graph), subject)
+        subject.egraphs.append(saturated)
+    return explain_rule(rule, result._pipeline, list(subjects.values()))
+
+
+def _holding(name: str, rules: Rules) -> list[Any]:
+    """The rules to run, among which is one of this name."""
+    chosen = listed_rules(rules)
+    known = {rule.name for rule in rule_set(chosen).rules}
+    if name in known:
+        return chosen
+    homes = {rule.name: home for home in SETS for rule in rule_set(home).rules}
+    if name not in homes:
+        advice = did_you_mean(name, known) or did_you_mean(name, homes)
+        if name.endswith(".rules"):
+            advice = "; give the file in `rules`, and here the name of a rule in it"
+        advice = advice or "; if it is your own, give its file in `rules`"
+        raise OptionError(f"unknown rule `{name}`{advice}")
+    if rules is not None:
+        raise OptionError(f"rule `{name}` is in the set `{homes[name]}`; add that to the rules")
+    return [*chosen, homes[name]]
+
+
+def _parts(rewritten: Rewritten) -> Iterator[Rewritten]:
+    yield rewritten
+    for child in rewritten.children:
+        yield from _parts(child)
+
+
+def _subject(rewritten: Rewritten) -> Subject:
+    lowered = rewritten.lowered
+    return Subject(
+        [],
+        rewritten.graph,
+        lowered.dialect,
+        lowered.describe,
+        lambda origin: source_line(lowered.sources[origin]),
+    )

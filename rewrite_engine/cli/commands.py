@@ -1,0 +1,263 @@
+"""The `rewrite-engine` command. Torch is imported inside the commands, so that help is quick."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Annotated
+from zipimport import zipimporter
+
+import typer
+
+from rewrite_engine.cli.outputs import check_outputs, write_outputs
+from rewrite_engine.cli.terminal import answering, show, working
+from rewrite_engine.errors import ModelError, OptionError
+from rewrite_engine.extract.solver_thread import exit_if_solving
+from rewrite_engine.limits import Limits
+
+app = typer.Typer(
+    help="Rewrite PyTorch graphs into cheaper ones that compute the same values.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Usage errors quote what was typed, which must stay plain text.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[
+    Path, typer.Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.")
+]
+Rules = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME_OR_FILE",
+        help="A built-in set or a rule file, in place of `layout`. Repeat it for several.",
+    ),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--import",
+        metavar="MODULE",
+        help="A module or .py file that defines custom ops or functions for rules. Repeatable.",
+    ),
+]
+
+
+@app.command()
+def optimize(
+    model: Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.pt2", help="Where to write the result.")
+    ],
+    rules: Rules = None,
+    imports: Imports = None,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Run both models, and fail if they differ.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    report: Annotated[
+        Path | None, typer.Option(metavar="OUT.html", help="Write the report as a web page.")
+    ] = None,
+    egraph: Annotated[
+        Path | None, typer.Option(metavar="OUT.json", help="Write the e-graph (egraph-serialize).")
+    ] = None,
+    no_fold_constants: Annotated[
+        bool, typer.Option("--no-fold-constants", help="Leave permutes of weights as nodes.")
+    ] = False,
+    max_iterations: Annotated[
+        int | None, typer.Option(metavar="N", help="Limit on rounds of rule application.")
+    ] = Limits.iterations,
+    max_nodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Limit on e-nodes; by default, by graph size.")
+    ] = Limits.nodes,
+    max_seconds: Annotated[
+        float, typer.Option(metavar="N", help="Limit on the time of the search.")
+    ] = Limits.seconds,
+    max_layouts: Annotated[
+        int, typer.Option(metavar="N", help="Limit on the layouts of any one value.")
+    ] = Limits.layouts,
+    max_rank: Annotated[
+        int, typer.Option(metavar="N", help="No rewrite raises a tensor's rank past this.")
+    ] = Limits.rank,
+) -> None:
+    """Optimize an exported model, and print the report."""
+    with working("Starting") as step:
+        limits = Limits(
+            iterations=max_iterations,
+            nodes=max_nodes,
+            seconds=max_seconds,
+            layouts=max_layouts,
+            rank=max_rank,
+        )
+        if output.suffix == ".pte":
+            advice = "the result is a .pt2 archive; for ExecuTorch, lower it or use `RewritePass`"
+            raise OptionError(f"cannot write {output}: {advice}")
+        reports = [path for path in (report, egraph) if path]
+        _import_all(imports)
+        from rewrite_engine.api import optimizing as api
+        from rewrite_engine.frontends.pytorch.models.archive import load_archive
+
+        read = [*api.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
+        _check_outputs(model, output, reports, read)
+        step(f"Reading {model}")
+        archive = load_archive(model)
+        if verify and archive.program.example_inputs is None:
+            raise ModelError(f"cannot verify {model}: it was saved without example inputs")
+        step("Optimizing and verifying" if verify else "Optimizing")
+        try:
+            result = api.optimize(
+                archive.program,
+                rules=rules or None,
+                limits=limits,
+                fold_constants=not no_fold_constants,
+                verify=verify,
+            )
+        except ModelError as error:
+            raise ModelError(f"{model}: {error}") from error
+        step(f"Writing {output}")
+        contents = {output: archive._replace(program=result.model).to_bytes()}
+        if report:
+            contents[report] = result.to_html().encode()
+        if egraph:
+            contents[egraph] = result.egraph_json().encode()
+        # The model and the rules' functions may have imported more since.
+        _check_outputs(model, output, reports, read)
+        write_outputs(contents)
+    if as_json:
+        show(result.report.to_json())
+    else:
+        verdict = "both models agree; " if verify else ""
+        show(f"{result.report}\n\n{verdict}wrote {', '.join(map(str, contents))}")
+
+
+@app.command()
+def demo() -> None:
+    """Optimize a small built-in model, and compare the outputs."""
+    with working("Optimizing a small model of convolutions and attention"):
+        from rewrite_engine.api import optimizing as api
+        from rewrite_engine.frontends.pytorch.demo import demo_model, largest_difference
+
+        model, image = demo_model()
+        result = api.optimize(model, (image,))
+        difference = largest_difference(model, result.model, image)
+    show(f"{result.report}\n\nlargest difference in outputs: {difference:.1e}")
+
+
+@app.command("rules")
+def list_rules(
+    rules: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME_OR_FILE]...", help="By default, every built-in set."),
+    ] = None,
+    imports: Imports = None,
+) -> None:
+    """List the rules of built-in sets or of rule files."""
+    with working("Reading the rules"):
+        _import_all(imports)
+        from rewrite_engine.api import optimizing as api
+        from rewrite_engine.cli.listing import listing
+        from rewrite_engine.rules import SETS
+
+        # A file may count on what an earlier one declares.
+        names = rules or list(SETS)
+        sets = {name: api.rule_set(names[: i + 1]).rules for i, name in enumerate(names)}
+        text = listing(sets)
+    show(text)
+
+
+@app.command()
+def check(
+    rules: Annotated[
+        list[str], typer.Argument(metavar="NAME_OR_FILE...", help="Built-in sets or rule files.")
+    ],
+    imports: Imports = None,
+) -> None:
+    """Test rules on generated tensors, and fail if one is wrong."""
+    with working("Checking the rules"):
+        _import_all(imports)
+        from rewrite_engine.api import checking
+
+        report = checking.check(rules)
+    show(str(report))
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+@app.command()
+def explain(
+    model: Model,
+    rule: Annotated[str, typer.Option(metavar="NAME", help="The rule to explain.")],
+    rules: Rules = None,
+    imports: Imports = None,
+) -> None:
+    """Say why a rule did or did not change a model."""
+    with working(f"Reading {model}") as step:
+        _import_all(imports)
+        from rewrite_engine.api import explaining
+        from rewrite_engine.frontends.pytorch.models.archive import load_archive
+
+        program = load_archive(model).program
+        step(f"Following {rule}")
+        text = str(explaining.explain(program, rule=rule, rules=rules or None))
+    show(text)
+
+
+def _check_outputs(model: Path, output: Path, reports: list[Path], read: list[str]) -> None:
+    sources = [Path(file) for file in (*read, *_imported_files())]
+    # The result may take the model's place, but no other output may.
+    check_outputs([output], spared=sources)
+    check_outputs(reports, spared=[model, output, *sources])
+
+
+def _imported_files() -> Iterator[str]:
+    """Of every module, since one that `--import` names may import others."""
+    for module in list(sys.modules.values()):
+        # A lazy module would load itself to answer `getattr`.
+        spec = inspect.getattr_static(module, "__spec__", None)
+        if isinstance(spec, ModuleSpec) and spec.has_location:
+            yield spec.loader.archive if isinstance(spec.loader, zipimporter) else str(spec.origin)
+
+
+def _import_all(modules: list[str] | None) -> None:
+    for module in modules or ():
+        try:
+            _import(module)
+        except (Exception, SystemExit) as error:
+            raise OptionError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+
+
+def _is_file_name(module: str) -> bool:
+    return module.endswith(".py")
+
+
+def _import(module: str) -> None:
+    """A module may be in the current folder, and a file may import those beside it."""
+    file = Path(module).absolute() if _is_file_name(module) else None
+    folder = str(file.parent if file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    if file is None:
+        importlib.import_module(module)
+        return
+    name = file.stem
+    if known := sys.modules.get(name):
+        if getattr(known, "__file__", None) == str(file):
+            return
+        name = str(file)
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader  # There is one for every name that ends in ".py".
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+
+
+def main() -> None:
+    try:
+        with answering():
+            app(prog_name="rewrite-engine")
+    finally:
+        exit_if_solving()

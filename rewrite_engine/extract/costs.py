@@ -1,0 +1,108 @@
+"""What a node costs: an estimate of its run time, in the time it takes to move one byte."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rewrite_engine.errors import OptionError
+from rewrite_engine.ir.sizes import hint, product
+from rewrite_engine.ir.terms import OPAQUE, Signature, Term, Value
+from rewrite_engine.language.evaluate import Context, Declined
+from rewrite_engine.language.matching import Fit, Matched, op_fits, site_matcher
+from rewrite_engine.language.query import Query
+
+CostFunction = Callable[[Term], float | None]
+_Match = Callable[[Matched], list[Fit]] | None
+
+NODE_CHARGE = 256.0
+OPERATION_CHARGE = 0.125
+
+
+def kernel_cost(read: float, written: float, operations: float) -> float:
+    return NODE_CHARGE + read + written + OPERATION_CHARGE * operations
+
+
+def elements(value: Value) -> int:
+    return sum([hint(product(item.shape)) for item in value.type.items or (value.type,)])
+
+
+def default_cost(signature: Signature) -> float:
+    """Reads each operand once, writes the result, and does one operation for each element."""
+    read = sum([type.nbytes for type in signature.operands])
+    return kernel_cost(read, signature.type.nbytes, elements(Value(signature.type)))
+
+
+class CostModel:
+    """The user's function if it answers, else the latest `cost` that fits, else the default."""
+
+    def __init__(
+        self, declared: Iterable[Query], context: Context, custom: CostFunction | None
+    ) -> None:
+        self.declared = list(declared)[::-1]
+        self.context = context
+        self.custom = custom
+        self._by_op: dict[tuple[str, str], list[tuple[Query, _Match]]] = {}
+        self._known: dict[Signature, float] = {}
+
+    def __call__(self, signature: Signature) -> float:
+        if signature.type.constant or signature.op.variant == OPAQUE:
+            return 0.0
+        cost = self._known.get(signature)
+        if cost is None:
+            cost = self._known[signature] = self._price(signature)
+        return cost
+
+    def _price(self, signature: Signature) -> float:
+        if self.custom is not None:
+            try:
+                answer = self.custom(signature.term())
+            except Exception as error:
+                message = f"the cost function raised {error!r} for {signature.term()}"
+                raise OptionError(message) from error
+            if answer is not None:
+                if not _is_cost(answer):
+                    raise OptionError(f"the cost function {_complaint(answer, signature)}")
+                return float(answer)
+        op = signature.op
+        if (op.name, op.variant) not in self._by_op:
+            self._by_op[op.name, op.variant] = [
+                (query, None if _is_flat_rate(query) else site_matcher(site, op, self.context))
+                for query in self.declared
+                if op_fits(site := query.sites[0], op, self.context)
+            ]
+        for query, match in self._by_op[op.name, op.variant]:
+            try:
+                answer = self._declared_price(query, match, signature)
+            except Exception as error:
+                raise query.rule.error(f"it raised {error!r} for {signature.term()}") from error
+            if answer is not None:
+                if not _is_cost(answer):
+                    raise query.rule.error(f"it {_complaint(answer, signature)}")
+                return float(answer)
+        return default_cost(signature)
+
+    def _declared_price(self, query: Query, match: _Match, signature: Signature) -> Any:
+        if match is None:
+            return query.rule.output
+        for matched, _ in match(Matched(signature, query.sites[0].holder)):
+            for bindings in query.solve(matched, self.context):
+                try:
+                    return query.output(bindings, self.context)
+                except Declined:
+                    continue
+        return None
+
+
+def _is_flat_rate(query: Query) -> bool:
+    """As in `cost view(...) = 0`."""
+    site = query.sites[0]
+    asks = site.pattern.args or site.pattern.kwargs or site.clauses or query.clauses
+    return site.pattern.is_open and not asks and type(query.rule.output) in (int, float)
+
+
+def _is_cost(answer: Any) -> bool:
+    return isinstance(answer, numbers.Real) and float(answer) >= 0
+
+
+def _complaint(answer: Any, signature: Signature) -> str:
+    return f"gave {answer!r} for {signature.term()}; a cost is a number, 0 or more"

@@ -1,0 +1,1 @@
+"""Ops, types and graphs, and what the engine asks of an IR."""

@@ -1,0 +1,1 @@
+"""Rearrangements as index maps: how they compose, and how ops spell them."""

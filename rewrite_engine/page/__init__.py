@@ -1,5 +1,0 @@
-"""A report as HTML, with no script and no other file."""
-
-from rewrite_engine.page.sections import report_fragment, report_page
-
-__all__ = ["report_fragment", "report_page"]

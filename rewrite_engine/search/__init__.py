@@ -1,0 +1,1 @@
+"""The e-graph and its saturation. No other stage knows egglog."""

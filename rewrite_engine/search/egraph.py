@@ -1,0 +1,238 @@
+"""The e-graph, as tables and rules of egglog. Only integers cross to it.
+
+An e-node is `(Node signature operands)`. One operand stands for itself. Several form a binary
+tree of `Pair`s, laid out like a heap: operand i of n is `(At operands n+i)`. So one table, and one
+rule, serves ops of every arity.
+
+No name given to egglog may end in a digit: it makes its own names by appending a count to ours,
+and would take the sixth `join3` for `join36`.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rewrite_engine.search.database import Database
+
+APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, ASK = "apply", "find eager", "apply eager", "upkeep", "ask"
+"""The phases of a step. Between the last two come the stages of joins, by their numbers."""
+
+_SCHEMA = """
+(sort E) (sort IntSet (Set i64))
+(constructor Node (i64 E) E) (constructor Pair (E E) E) (constructor At (E i64) E)
+(constructor Ref (i64) E)
+(ruleset basics)
+(rule ((= p (Pair l r))) ((union (At p 2) l) (union (At p 3) r)) :ruleset basics)
+(rule ((= p (At top k)) (= p (Pair l r)))
+      ((union (At top (* 2 k)) l) (union (At top (+ 1 (* 2 k))) r)) :ruleset basics)
+"""
+_CROWDING_TABLES = """
+(function converts (i64 i64 E E) Unit :no-merge)
+(function crowded (E) Unit :no-merge)
+(function conversions (i64 E) IntSet :merge (set-union old new))
+"""
+_CROWDING_RULES = {
+    "(= c (Node s a)) {conversion}": (
+        "(set (converts s kind a c) ()) (set (conversions kind a) (set-of s))"
+    ),
+    "(crowded c) (converts s kind a c)": "(set (crowded a) ())",
+    "(crowded a) (converts s kind a c)": "(set (crowded c) ()) (subsume (Node s a))",
+}
+
+NO_OPERANDS = -1
+"""The `Ref` that stands for the operands of an op that has none."""
+
+_WIDTH_STEP = 4
+"""Keys and rows are padded to a multiple of this, since each width has a table to pay for."""
+
+
+def inserting(row: str) -> str:
+    """The action that adds a row to a table made by `declare_table`."""
+    return f"(set {row} ())"
+
+
+@dataclass(frozen=True, slots=True)
+class Relation:
+    """Integers that Python gives to rules. It is a part of a table that all of like width share."""
+
+    table: str
+    number: int
+    padding: int
+    rows: list[int] = field(default_factory=list, compare=False)
+    """Those that wait for the next run, one after another."""
+
+    def __call__(self, *variables: str) -> str:
+        unused = [f"unused{index}_" for index in range(self.padding)]
+        return f"({self.table} {self.number} {' '.join([*variables, *unused])})"
+
+
+class Step(NamedTuple):
+    changed: bool
+    size: int
+    matches: dict[str, int]
+    questions: list[tuple[int, ...]]
+    """Keys that no match had before, perhaps with zeros after them."""
+    is_crowded: bool
+
+
+class Contents(NamedTuple):
+    """The e-graph read back, with its e-classes numbered from 0."""
+
+    nodes: list[tuple[int, int, int]]
+    """Signature, operands and e-class."""
+    pairs: dict[int, tuple[int, int]]
+    refs: dict[int, int]
+    marked: set[tuple[int, int]]
+    """Signature and operands of the e-nodes that a replacement has matched."""
+
+    def operands(self, top: int, arity: int) -> tuple[int, ...]:
+        if arity < 2:
+            return (top,)[:arity]
+        heap = [top, top]
+        for index in range(1, arity):
+            heap += self.pairs[heap[index]]
+        return tuple(heap[arity:])
+
+
+class EGraph:
+    """Collects rules and rows, and hands them to egglog before the next step."""
+
+    def __init__(self, database: Database, layouts: int) -> None:
+        database.declare(_SCHEMA)
+        self._database = database
+        self.number = database.number
+        self.declare = database.declare
+        self._relations: list[tuple[Relation, int, bytes]] = []
+        self._layouts = layouts
+        self._conversions: Counter[Hashable] = Counter()
+        self._crowding = ""
+        self._asking: dict[int, str] = {}
+        """By width: the rule that finds new keys."""
+        self._rulesets: dict[str | int, str] = {UPKEEP: "basics"}
+        self._joining: dict[str | int, list[str]] = defaultdict(list)
+        """By phase: the rules that are not in its ruleset yet."""
+        self._ruleset_numbers = itertools.count()
+        self._uncounted: list[int] = []
+        self._conversion = self.relation("conversion", 2)
+        self._may_loop = self.relation("loop", 1)
+        # A conversion of an e-class into itself tells no rule anything.
+        self.add_rule(UPKEEP, f"(= a (Node s a)) {self._may_loop('s')}", "(subsume (Node s a))")
+
+    def relation(self, name: Hashable, width: int) -> Relation:
+        padding = -(1 + width) % _WIDTH_STEP
+        table = f"rows{1 + width + padding}_"
+        self.declare_table(table, ["i64"] * (1 + width + padding))
+        relation = Relation(table, self.number(name), padding)
+        line = b"%d" % relation.number + b"\t%d" * width + b"\t0" * padding + b"\t()\n"
+        self._relations.append((relation, width, line))
+        return relation
+
+    def declare_table(self, name: str, sorts: list[str]) -> None:
+        """egglog compiles these twice as fast as a `relation`, and fills them faster too."""
+        self.declare(f"(function {name} ({' '.join(sorts)}) Unit :no-merge)")
+
+    def add_rule(self, phase: str | int | None, body: str, actions: str) -> str:
+        """Gives the name under which steps count its matches."""
+        name = f"rule{self.number((body, actions))}_"
+        rule = f'(ruleset {name}) (rule ({body}) ({actions}) :ruleset {name} :name "{name}")'
+        if self.declare(rule) and phase is not None:
+            self._joining[phase].append(name)
+        return name
+
+    def asking(self, key: list[str]) -> str:
+        """The action that puts a key to Python, unless it has been put before."""
+        key = key + ["0"] * (-len(key) % _WIDTH_STEP)
+        if (width := len(key)) not in self._asking:
+            row = " ".join(f"i{i}_" for i in range(width))
+            asked, question = f"(asked{width}_ {row})", f"(question{width}_ {row})"
+            self.declare_table(f"asked{width}_", ["i64"] * width)
+            self.declare_table(f"question{width}_", ["i64"] * width)
+            self._asking[width] = self.add_rule(ASK, asked, inserting(question))
+            self.add_rule(APPLY, question, f"(delete {question})")
+        return inserting(f"(asked{width}_ {' '.join(key)})")
+
+    def add_conversion(self, signature: int, kind: int, source: Hashable, may_loop: bool) -> None:
+        """A value with too many conversions of one kind is hidden from rules, in all its layouts.
+
+        Counting them is dear, and waits until so many have one `source`: their operand's shape.
+        """
+        if may_loop:
+            self._may_loop.rows.append(signature)
+        (self._conversion.rows if self._crowding else self._uncounted).extend((signature, kind))
+        self._conversions[kind, source] += 1
+        if self._conversions[kind, source] > self._layouts and not self._crowding:
+            self._conversion.rows.extend(self._uncounted)
+            self.declare(_CROWDING_TABLES)
+            too_many = f"(= all (conversions kind a)) (> (set-length all) {self._layouts})"
+            self._crowding = self.add_rule(UPKEEP, too_many, inserting("(crowded a)"))
+            for body, actions in _CROWDING_RULES.items():
+                conversion = self._conversion("s", "kind")
+                self.add_rule(UPKEEP, body.format(conversion=conversion), actions)
+
+    @property
+    def may_be_crowded(self) -> bool:
+        return bool(self._crowding)
+
+    def run_once(self, *rules: str) -> None:
+        """Runs these rules over all that the e-graph holds now."""
+        self._send_rows()
+        self._database.run(f"(seq {' '.join(f'(run {rule})' for rule in rules)})")
+
+    def step(self, is_last: bool) -> Step:
+        """Applies the matches that have their answers, then looks for new ones.
+
+        Eager matches are applied as soon as they are found, unless that might pass a limit.
+        """
+        self._send_rows()
+        changed, matches = self._database.run(self._schedule(is_last))
+        questions: list[tuple[int, ...]] = []
+        for width, rule in self._asking.items():
+            if matches.get(rule):
+                questions += self._database.rows(f"question{width}_", width)
+        size = self._database.size("Node")
+        return Step(changed, size, matches, questions, bool(matches.get(self._crowding)))
+
+    def _send_rows(self) -> None:
+        texts = defaultdict(list)
+        for relation, width, line in self._relations:
+            if rows := relation.rows:
+                texts[relation.table].append(line * (len(rows) // width) % tuple(rows))
+                rows.clear()
+        for table, parts in texts.items():
+            self._database.insert(table, b"".join(parts))
+
+    def _schedule(self, is_last: bool) -> str:
+        rulesets = self._rulesets
+        for phase, rules in self._joining.items():
+            members = " ".join([rulesets.get(phase, ""), *rules])
+            rulesets[phase] = f"phase{next(self._ruleset_numbers)}_"
+            self._database.queue(f"(unstable-combined-ruleset {rulesets[phase]} {members})")
+        self._joining.clear()
+        runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
+        runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
+        stages = sorted(phase for phase in runs if isinstance(phase, int))
+        phases: list[str | int]
+        if is_last or self.may_be_crowded:
+            phases = [APPLY, APPLY_EAGER, UPKEEP, FIND_EAGER, *stages, ASK]
+        else:
+            phases = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
+        return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
+
+    def read(self) -> Contents:
+        tables = self._database.tables()
+        integer = self._database.to_integer
+        classes: dict[Any, int] = defaultdict(itertools.count().__next__)
+        refs = {integer(row.inputs[0]): classes[row.output] for row in tables["Ref"].rows}
+        nodes = []
+        for row in tables["Node"].rows:
+            signature, operands = row.inputs
+            nodes.append((integer(signature), classes[operands], classes[row.output]))
+        pairs = {}
+        for row in tables["Pair"].rows:
+            left, right = row.inputs
+            pairs[classes[row.output]] = (classes[left], classes[right])
+        replaced = tables["replaced"].rows if "replaced" in tables else []
+        marked = {(integer(row.inputs[0]), classes[row.inputs[1]]) for row in replaced}
+        return Contents(nodes, pairs, refs, marked)

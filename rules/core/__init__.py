@@ -1,0 +1,1 @@
+"""The rules that hold in any IR, and the functions that they call."""

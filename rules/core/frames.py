@@ -1,0 +1,148 @@
+"""An op's description, applied to one node: which axes its tensors share, and what they allow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from rewrite_engine.ir.sizes import Dim, Shape
+from rewrite_engine.ir.terms import Term, Type, Value
+from rewrite_engine.language.evaluate import ANY_TENSOR
+from rewrite_engine.language.registry import ROLES
+from rewrite_engine.language.rule import Description
+
+ROLES.update(
+    dict.fromkeys(["tensor", "broadcast", "rows", "matrices", "channels", "fixed"], True)
+    | dict.fromkeys(["axis", "reduced", "shape", "repeats"], False)
+    | dict.fromkeys(["pads", "trailing_pads", "trailing"], False)
+)
+_PINNED_BY_ROLE = {"rows": 1, "matrices": 2}
+
+
+@dataclass(frozen=True)
+class Member:
+    """An operand or a result. `axes` are those of the frame that it has; `None` if it is fixed."""
+
+    shape: Shape
+    axes: tuple[int, ...] | None
+    broadcasts: bool = False
+
+    def size(self, axis: int) -> Dim | None:
+        return self.shape[self.axes.index(axis)] if self.axes and axis in self.axes else None
+
+
+@dataclass
+class Frame:
+    """The axes of an op. It treats the slices along a free axis alike, and each on its own."""
+
+    rank: int
+    parameters: dict[str, str]
+    """The roles of the parameters that speak of axes."""
+    operands: list[Member] = field(default_factory=list)
+    results: list[Member] = field(default_factory=list)
+    acted_on: set[int] = field(default_factory=set)
+    """Axes that may move, but not split or merge. The rest are free."""
+    pinned: int = 0
+    """So many trailing axes stay where they are."""
+    channel: int | None = None
+    """An axis that the op needs second."""
+    sizes: list[Dim] = field(default_factory=list)
+
+
+def named_axes(value: Any, role: str, rank: int) -> tuple[int, ...] | None:
+    """The axes that an `axis` or `reduced` argument names; `None` if that is not certain."""
+    if value is None and role == "reduced":
+        return tuple(range(rank))
+    axes = value if isinstance(value, tuple) else (value,)
+    if not axes or not all(type(axis) is int and -rank <= axis < rank for axis in axes):
+        return None
+    return tuple([axis % rank for axis in axes])
+
+
+def amounts_by_axis(values: tuple[Any, ...], role: str, rank: int) -> list[Any]:
+    """For each axis its repeat count, or its pair of pads. Pads count from the last axis."""
+    if role == "repeats":
+        return list(values)
+    pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
+    return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
+
+
+def neutral_amount(role: str) -> Any:
+    return 1 if role == "repeats" else (0, 0)
+
+
+def _operand_roles(term: Term, description: Description) -> Iterator[str]:
+    for name, value in term.arguments.items():
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Value):
+                yield description.roles.get(name) or description.roles[ANY_TENSOR]
+
+
+def build_frame(term: Term, description: Description) -> Frame | None:
+    """`None` wherever the node does not fit its description beyond doubt."""
+    results = term.type.items or (term.type,)
+    result_roles = description.results or ("tensor",) * len(results)
+    if len(result_roles) != len(results) or not all(result.dtype for result in results):
+        return None
+    types = [*(operand.type for operand in term.operands), *results]
+    tensors = list(zip(types, [*_operand_roles(term, description), *result_roles], strict=True))
+    rank = max((len(type.shape) for type, role in tensors if role != "fixed"), default=0)
+    frame = Frame(rank, {k: role for k, role in description.roles.items() if not ROLES[role]})
+    named = _read_parameters(frame, term)
+    if named is None:
+        return None
+    members = [_member(frame, type, role, named) for type, role in tensors]
+    found = [member for member in members if member is not None]
+    if len(found) < len(members):
+        return None
+    frame.operands, frame.results = found[: len(term.operands)], found[len(term.operands) :]
+    frame.acted_on |= named | set(range(rank - frame.pinned, rank))
+    for axis in range(rank):
+        sizes = dict.fromkeys(
+            size
+            for member in found
+            if (size := member.size(axis)) is not None and not (member.broadcasts and size == 1)
+        )
+        frame.sizes.append(next((size for size in sizes if size != 1), 1))
+        if len(sizes) > 1:
+            frame.acted_on.add(axis)
+    return frame
+
+
+def _read_parameters(frame: Frame, term: Term) -> set[int] | None:
+    """The axes that arguments name. Notes in the frame what the other arguments ask of it."""
+    named: set[int] = set()
+    for name, role in frame.parameters.items():
+        value = term.arguments.get(name)
+        if role in ("axis", "reduced"):
+            if (axes := named_axes(value, role, frame.rank)) is None:
+                return None
+            named.update(axes)
+        elif not isinstance(value, tuple):
+            return None
+        elif role == "trailing":
+            frame.pinned = max(frame.pinned, len(value))
+        elif role != "shape":
+            amounts = amounts_by_axis(value, role, frame.rank)
+            if len(amounts) != frame.rank:
+                return None
+            frame.acted_on.update(a for a, n in enumerate(amounts) if n != neutral_amount(role))
+    return named
+
+
+def _member(frame: Frame, type: Type, role: str, named: set[int]) -> Member | None:
+    shape, every_axis = type.shape, tuple(range(frame.rank))
+    if role == "fixed":
+        return Member(shape, None)
+    if len(shape) < _PINNED_BY_ROLE.get(role, 2 * (role == "channels")):
+        return None
+    frame.pinned = max(frame.pinned, _PINNED_BY_ROLE.get(role, 0))
+    if role in ("broadcast", "matrices"):
+        return Member(shape, every_axis[frame.rank - len(shape) :], broadcasts=True)
+    if role == "channels":
+        frame.channel = 1
+        frame.acted_on.add(1)
+    if len(shape) == frame.rank:
+        return Member(shape, every_axis)
+    # A reduction or a select drops the axes that it names; the parts of a stack lack theirs.
+    rest = tuple([axis for axis in every_axis if axis not in named])
+    return Member(shape, rest) if len(shape) == len(rest) else None

@@ -1,0 +1,116 @@
+"""What a condition or a cost may ask of a value. A number counts as a constant of rank 0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rewrite_engine.extract.costs import elements, kernel_cost
+from rewrite_engine.ir import sizes
+from rewrite_engine.ir.sizes import Dim, Shape
+from rewrite_engine.ir.terms import Term, Value
+from rewrite_engine.language.registry import register
+
+register(sizes.hint)
+register(name="kernel")(kernel_cost)
+register(name="numel_hint")(elements)
+
+
+@register
+def shape(x: Any) -> Shape:
+    return x.type.shape if isinstance(x, Value) else ()
+
+
+@register
+def operand_shape(term: Term) -> Shape:
+    """Of the first operand."""
+    return term.operands[0].type.shape if term.operands else ()
+
+
+@register
+def rank(x: Any) -> int:
+    return len(shape(x))
+
+
+@register
+def numel(x: Any) -> Dim:
+    return sizes.product(shape(x))
+
+
+@register
+def length(items: Sequence[Any]) -> int:
+    return len(items)
+
+
+@register
+def dtype(x: Any) -> str:
+    return x.dtype if isinstance(x, Value) else type(x).__name__
+
+
+@register(name="bytes")
+def nbytes(x: Any) -> int:
+    return x.type.nbytes if isinstance(x, Value) else 0
+
+
+@register
+def constant(x: Any) -> bool:
+    if isinstance(x, Value):
+        return x.type.constant
+    return all(map(constant, x)) if isinstance(x, tuple) else not isinstance(x, sizes.Size)
+
+
+@register
+def stored(x: Any) -> bool:
+    """Whether a constant is kept in the model as it is: a weight, and not its dequantised form."""
+    if isinstance(x, tuple):
+        return all(map(stored, x))
+    return x.type.stored if isinstance(x, Value) else constant(x)
+
+
+@register
+def number(x: Any) -> float | None:
+    """The value of a literal, or of a constant tensor of rank 0. Declines for anything else."""
+    value = x.type.number if isinstance(x, Value) else x
+    return value if isinstance(value, int | float) else None
+
+
+@register
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, Value) and bool(x.dtype)
+
+
+@register
+def is_float(x: Any) -> bool:
+    return "float" in dtype(x)
+
+
+@register
+def is_nonempty(x: Any) -> bool:
+    """A symbolic size may turn out to be 0."""
+    return all(isinstance(size, int) and size > 0 for size in shape(x))
+
+
+@register
+def is_all(items: Sequence[Any], value: Any) -> bool:
+    return all(item == value for item in items)
+
+
+@register
+def op_name(term: Term) -> str:
+    return term.name
+
+
+@register
+def has(term: Term, argument: str) -> bool:
+    """Whether the op has this argument, and it is set."""
+    return bool(term.arguments.get(argument))
+
+
+@register
+def otherwise(value: Any, fallback: Any) -> Any:
+    return fallback if value is None else value
+
+
+@register
+def with_operations(term: Term, products: float) -> float:
+    """The cost of an op that sums so many products into each element of its result."""
+    read = sum(operand.type.nbytes for operand in term.operands)
+    return kernel_cost(read, term.type.nbytes, 2 * products * elements(term))

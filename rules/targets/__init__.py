@@ -1,0 +1,1 @@
+"""What back ends take."""
