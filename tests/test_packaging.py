@@ -121,7 +121,7 @@ def test_the_source_distribution_runs_its_tests(tmp_path):
     shutil.unpack_archive(sdist, tmp_path / "unpacked")
     (unpacked,) = (tmp_path / "unpacked").iterdir()
     assert expected - files_under(unpacked) == set()
-    tests = "tests/test_report.py", "tests/test_docs.py::test_links_lead_to_files"
+    tests = "tests/report/test_report.py", "tests/test_docs.py::test_links_lead_to_files"
     command = sys.executable, "-S", "-m", "pytest", *tests
     assert " passed" in call(*command, env=without_checkout(tmp_path / "nothing"), cwd=unpacked)
 

@@ -34,7 +34,7 @@ def outline(value):
 
 def documented_functions():
     """Those in the tables of "Built-in functions". The other helpers of rule files may change."""
-    manual = (ROOT / "docs" / "rules.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "reference" / "rules.md").read_text(encoding="utf-8")
     section = manual.partition("### Built-in functions")[2].partition("\n### ")[0]
     cells = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
     return sorted(re.findall(r"`(\w+)\(", " ".join(cells)))
@@ -73,7 +73,7 @@ def test_every_error_is_a_rewrite_error():
 
 
 def test_every_public_name_and_flag_is_in_the_manual():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     flags = [f for flags in PINNED["commands"].values() for f in flags if f.startswith("--")]
     assert [name for name in PINNED["names"] + flags if name not in manual] == []
 

@@ -16,7 +16,7 @@ from rewrite_engine.api.optimizing import rule_set
 from rewrite_engine.language import registry
 from rewrite_engine.language.query import compile_rule
 
-VERSION_1 = Path(__file__).with_name("rules_v1")
+VERSION_1 = Path(__file__).parents[1] / "rules_v1"
 CLEAN = "# Two signs.\nversion 1\n\nrule twice:\n    neg(neg(x)) => x  if rank(x) in [1, 2]\n"
 
 

@@ -20,7 +20,7 @@ from rewrite_engine.api import optimizing as api
 from rewrite_engine.cli import terminal as cli_terminal
 from rewrite_engine.cli.commands import app
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 OPTIMIZE = ("optimize", "model.pt2", "-o", "out.pt2")
 X = torch.arange(24.0).reshape(2, 3, 4) / 24
 

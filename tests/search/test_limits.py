@@ -172,7 +172,7 @@ def test_the_hash_seed_changes_nothing():
         "from benchmarks.large_graphs import transformer; from rewrite_engine import optimize;"
         "print(optimize(transformer(200)[0], rules=['layout', 'matmul']).model.code)"
     )
-    root = os.path.dirname(os.path.dirname(__file__))
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     codes = {
         subprocess.run(
             [sys.executable, "-c", script],
