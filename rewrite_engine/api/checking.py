@@ -7,8 +7,8 @@ from rewrite_engine.api.optimizing import Rules, listed_rules, rule_set
 from rewrite_engine.errors import Location, OptionError
 from rewrite_engine.frontends.pytorch.check import RuleChecker
 from rewrite_engine.frontends.pytorch.check.calls import members
+from rewrite_engine.language.checks import Checker
 from rewrite_engine.language.evaluate import DESCRIBED
-from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.patterns import OpPattern, Var, walk
 from rewrite_engine.language.rule import Description, Rule, RuleSet
 from rewrite_engine.language.subsumption import subsumed
@@ -68,10 +68,9 @@ def _declarations(checker: RuleChecker) -> Iterator[tuple[str, Verdict]]:
                 yield f"op {op}", replace(verdict, location=new[0].location)
     for op in sorted(own.commutative - built_in.commutative):
         a, b = Var("a"), Var("b")
-        loader = Loader(own.copy(), checker.dialect, {})
         name = f"commutative {op}"
-        loader.add_rule(Rule(name, OpPattern(op, a, b), OpPattern(op, b, a)))
-        yield name, checker.verdict(loader.rules.rules[-1:])
+        swap = Rule(name, OpPattern(op, a, b), OpPattern(op, b, a))
+        yield name, checker.verdict([Checker(own, checker.dialect).rule(swap)])
 
 
 def _moves_any_op(rule: Rule) -> bool:

@@ -147,7 +147,7 @@ def _resolved(source: Any) -> Rule | Path:
 
 
 def _loader(rules: RuleSet) -> Loader:
-    return Loader(rules, TorchDialect(rules), SETS)
+    return Loader(rules, TorchDialect(rules), SETS, FOLDER)
 
 
 @functools.cache

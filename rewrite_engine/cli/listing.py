@@ -9,12 +9,13 @@ from rewrite_engine.language.rule import Rule
 
 
 def listing(sets: Mapping[str, Sequence[Rule]]) -> str:
-    """Each rule is listed once, under the first set that has it."""
+    """Each set holds the earlier ones. A rule that the last one keeps is listed under the first."""
+    kept = {rule.location for rule in [*sets.values()][-1]}
     listed: set[str] = set()
     blocks = []
     for name, rules in sets.items():
         # A two-way rule is there twice, under one name.
-        new = list({rule.name: rule for rule in rules if rule.name not in listed}.values())
+        new = {r.name: r for r in rules if r.name not in listed and r.location in kept}.values()
         listed.update(rule.name for rule in new)
         blocks.append(f"{name}: {len(new)} rule{'' if len(new) == 1 else 's'}")
         blocks += [textwrap.indent(_as_written(rule), "  ") for rule in new]

@@ -22,7 +22,7 @@ from rewrite_engine.language.patterns import (
     show,
     walk,
 )
-from rewrite_engine.language.registry import FUNCTIONS, ROLES
+from rewrite_engine.language.registry import BUILT_IN, FUNCTIONS, ROLES, USERS, Functions
 from rewrite_engine.language.rule import Description, Rule, RuleSet, always_bound, did_you_mean
 
 SINGLE_USER = "single_user"
@@ -38,7 +38,8 @@ _LITERAL_TYPES = ("int", "float", "complex", "str", "tuple", "NoneType", "Size")
 
 
 class Checker:
-    def __init__(self, rules: RuleSet, dialect: Dialect) -> None:
+    def __init__(self, rules: RuleSet, dialect: Dialect, functions: Functions = FUNCTIONS) -> None:
+        self.functions = functions
         self.rules = rules
         self.dialect = dialect
 
@@ -54,7 +55,7 @@ class Checker:
         name = self.dialect.op_name(op)
         if name is None:
             known = [*self.dialect.op_names(str(op))]
-            known += FUNCTIONS if is_built else [*self.rules.families, *self.dialect.tags]
+            known += self.functions if is_built else [*self.rules.families, *self.dialect.tags]
             what = "op or function" if is_built else "op"
             advice = did_you_mean(str(op), known)
             if not advice and "::" in str(op):
@@ -123,6 +124,11 @@ class Checker:
             op=tuple([self.op_name(op, pattern.location) for op in spellings]),
             args=self._pattern(pattern.args, reused),
             kwargs={key: self._pattern(value, reused) for key, value in pattern.kwargs.items()},
+            properties={
+                key: self.functions[key].function
+                for key in pattern.kwargs
+                if self._is_property(key)
+            },
             is_open=pattern.is_open or pattern.name in reused,
         )
         if checked.repeat:
@@ -152,24 +158,35 @@ class Checker:
                 self._pattern(expression.pattern, set())
 
     def _function(self, call: Call) -> None:
-        home = str(getattr(call.function, "__module__", ""))
-        is_users = not home.startswith("rewrite_engine.")
         if "{" in call.spelling:
             for operand in call.args:
                 self._refuse_op(operand)
             _check_compared_dtypes(call)
-        elif call.location and is_users and self.dialect.op_name(call.spelling):
+        elif (
+            call.location and call.spelling not in BUILT_IN and self.dialect.op_name(call.spelling)
+        ):
             # Functions come before ops, so this one would change what other files mean.
+            home = getattr(call.function, "__module__", "")
             message = f"`{call.spelling}` is an op, and also a function that {home} registers"
             raise RuleError(f"{message}; give the function another name", call.location)
         _check_call(call)
+
+    def _is_property(self, name: str) -> bool:
+        """Whether a registered function can be asked about an op alone."""
+        if name not in self.functions or self.functions[name].is_relation:
+            return False
+        try:
+            _check_call(Call(self.functions[name].function, None))
+        except RuleError:
+            return False
+        return True
 
     def _refuse_op(self, part: Any) -> None:
         """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
         if isinstance(part, OpPattern):
             name = part.op.name if reuses_op(part) else str(part.op)
             message = f"`{name}` is an op, whose value is not known before the model runs"
-            advice = did_you_mean(name, FUNCTIONS)
+            advice = did_you_mean(name, self.functions)
             if not reuses_op(part) and self.dialect.op_name(part.op) is None:
                 message = f"unknown function `{name}`"
                 advice = advice or "; import the module that registers it first"
@@ -250,7 +267,8 @@ def _check_compared_dtypes(operator: Call) -> None:
     else:
         return
     for asked, name in pairs:
-        if isinstance(asked, Call) and asked.spelling == "dtype" and name not in _LITERAL_TYPES:
+        is_dtype = isinstance(asked, Call) and asked.spelling == "dtype" and "dtype" not in USERS
+        if is_dtype and name not in _LITERAL_TYPES:
             _check_dtype(name, asked.location)
 
 
@@ -277,17 +295,6 @@ def _reused_ops(rule: Rule) -> set[str]:
     return {use.op.name for use in uses}
 
 
-def _is_property(name: str) -> bool:
-    """Whether a registered function can be asked about an op alone."""
-    if name not in FUNCTIONS or FUNCTIONS[name].is_relation:
-        return False
-    try:
-        _check_call(Call(FUNCTIONS[name].function, None))
-    except RuleError:
-        return False
-    return True
-
-
 def _check_call(call: Call) -> None:
     if Star in map(type, call.args):
         return
@@ -307,7 +314,7 @@ def _fault(
     known = [parameter.name for parameter in parameters]
     extra = [key for key in call.kwargs if key not in known]
     for key in extra:
-        if is_built or not (key == SINGLE_USER or _is_property(key)):
+        if is_built or not (key == SINGLE_USER or key in call.properties):
             return 1 if did_you_mean(key, known) else 2, _no_argument(name, key, known)
     if Star in map(type, call.args):
         return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from rewrite_engine.errors import RuleError
 from rewrite_engine.language.patterns import WILDCARD, Call, Each, Goal, OpPattern, Star, Var
-from rewrite_engine.language.registry import FUNCTIONS
+from rewrite_engine.language.registry import Functions
 from rewrite_engine.language.source import Source, Tree
 
 _CONSTANTS = {"None": None, "True": True, "False": False, "inf": math.inf}
@@ -72,7 +72,10 @@ class ExpressionReader:
     Elsewhere a call is first one of the `matched` ops, then a registered function, then an op.
     """
 
-    def __init__(self, source: Source, matched: Collection[str] | None) -> None:
+    def __init__(
+        self, source: Source, functions: Functions, matched: Collection[str] | None
+    ) -> None:
+        self.functions = functions
         self.source = source
         self.matched = matched
 
@@ -138,8 +141,8 @@ class ExpressionReader:
                 raise self.error(f"`?`, `*`, `|` and `...` belong in a pattern{advice}", tree)
             if op in self.matched:
                 op = Var(op)
-            elif op in FUNCTIONS:
-                function, is_relation = FUNCTIONS[op]
+            elif op in self.functions:
+                function, is_relation = self.functions[op]
                 call = (Goal if is_relation else Call)(function, *args, **kwargs)
                 call.spelling, call.location = op, self.source.locate(tree)
                 return call

@@ -1,7 +1,8 @@
 """Gathering rule files and `Rule` objects into one checked set."""
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from rewrite_engine.language.checks import Checker
 from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.expressions import ExpressionReader
 from rewrite_engine.language.patterns import Goal, Let, OpPattern, walk
+from rewrite_engine.language.registry import BUILT_IN, FUNCTIONS, Functions
 from rewrite_engine.language.rule import Description, Rule, RuleSet, did_you_mean
 from rewrite_engine.language.source import MAX_BYTES, Source
 
@@ -19,31 +21,43 @@ MAX_INCLUDE_DEPTH = 32
 
 
 class Loader:
-    """Adds to `rules`. An `include` names one of the `sets`, or a path from the including file."""
+    """Adds to `rules`. An `include` names one of the `sets`, or a path from the including file.
 
-    def __init__(self, rules: RuleSet, dialect: Dialect, sets: Mapping[str, Path]) -> None:
+    The files in `folder` are built in: they see no user's function, and their rules give way to
+    a user's of the same name.
+    """
+
+    def __init__(
+        self, rules: RuleSet, dialect: Dialect, sets: Mapping[str, Path], folder: Path
+    ) -> None:
         self.rules = rules
+        self.dialect = dialect
         self.sets = sets
-        self.checker = Checker(rules, dialect)
-        self.named = {rule.name: rule for rule in rules.rules}
+        self.folder = folder.resolve()
         self.open_files: list[Path] = []
+        self.named: dict[tuple[str, bool], Rule] = {(r.name, True): r for r in rules.rules}
+        """By name, and by whether it is built in, as those are that the set starts with."""
 
-    def add_rule(self, rule: Rule) -> None:
-        if first := self.named.get(rule.name):
+    def add_rule(self, rule: Rule, functions: Functions = FUNCTIONS) -> None:
+        rules, is_built_in = self.rules.rules, functions is BUILT_IN
+        if first := self.named.get((rule.name, is_built_in)):
             place = f" at {first.location}" if first.location else ""
             raise RuleError(f"there is already a rule `{rule.name}`{place}", rule.location)
-        self.named[rule.name] = rule
-        self.rules.rules.append(self.checker.rule(rule))
-        if rule.two_way:
-            self.rules.rules.append(self.checker.rule(rule.reversed()))
+        self.named[rule.name, is_built_in] = rule
+        if (rule.name, not is_built_in) in self.named:
+            if is_built_in:
+                return
+            rules[:] = [other for other in rules if other.name != rule.name]
+        checker = Checker(self.rules, self.dialect, functions)
+        rules += map(checker.rule, [rule, rule.reversed()] if rule.two_way else [rule])
 
     def add_file(self, path: Path, included_at: Location | None = None) -> None:
         try:
             real = path.resolve()
             if included_at and real.exists() and not real.is_file():
                 raise OSError("it is not a plain file")
-            with real.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+            with real.open("rb") as stream:
+                data = stream.read(MAX_BYTES + 1)
         except (OSError, RuntimeError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             advice = did_you_mean(path.name, {*self.sets, *_neighbours(path)} - {path.name})
@@ -59,51 +73,65 @@ class Loader:
         if str(real) not in self.rules.files:
             self.rules.files.add(str(real))
             self.open_files.append(real)
-            source = Source(str(path), data)
-            for statement in source.parse().children:
-                self._add_statement(statement, source)
+            functions = BUILT_IN if real.is_relative_to(self.folder) else FUNCTIONS
+            file = _File(self, Source(str(path), data), functions)
+            for statement in file.source.parse().children:
+                file.add(statement)
             self.open_files.pop()
 
-    def _add_statement(self, statement: Any, source: Source) -> None:
-        location = source.locate(statement)
-        children = statement.children
+
+class _File:
+    """Adds the statements of one file."""
+
+    def __init__(self, loader: Loader, source: Source, functions: Functions) -> None:
+        self.loader = loader
+        self.rules = loader.rules
+        self.source = source
+        self.checker = Checker(loader.rules, loader.dialect, functions)
+        self.reader = functools.partial(ExpressionReader, source, functions)
+
+    def add(self, statement: Any) -> None:
+        location = self.source.locate(statement)
+        children, loader = statement.children, self.loader
         match statement.data:
             case "version" if children[0] != str(FORMAT_VERSION):
                 message = f"this release reads version {FORMAT_VERSION}, not {children[0]}"
                 raise RuleError(message, location)
             case "include":
                 name = children[0][1:-1]
-                self.add_file(self.sets.get(name) or self.open_files[-1].parent / name, location)
+                path = loader.sets.get(name) or loader.open_files[-1].parent / name
+                loader.add_file(path, location)
             case "conversion":
-                self.rules.conversions.update(self._single_ops(children[0].children, source))
+                self.rules.conversions.update(self._single_ops(children[0].children))
             case "commutative":
-                self.rules.commutative.update(self._single_ops(children[0].children, source))
+                self.rules.commutative.update(self._single_ops(children[0].children))
             case "family":
-                self._add_family(str(children[0]), self._op_names(children[1:], source), location)
+                self._add_family(str(children[0]), self._op_names(children[1:]), location)
             case "fixed":
-                fixed = Description({}, (), _conditions(children[1], source), location)
-                self._describe(children[0].children, fixed, source)
+                self._add_description(children[0], [], None, children[1], location)
             case "description":
-                self._add_description(children, source, location)
+                head, roles, results, clauses = children
+                if not roles:
+                    raise RuleError("an `op` needs at least one role", location)
+                self._add_description(head, roles.children, results, clauses, location)
             case "cost" | "forbid":
                 patterns, *price, clauses = children
-                cost = _rule("cost", [patterns], price, clauses, source, location=location)
+                cost = self._rule("cost", [patterns], price, clauses, location=location)
                 self.rules.costs.append(self.checker.cost(cost))
             case "rule":
                 kind, name, left, arrow, right, clauses = children
                 options = {"two_way": arrow == "<=>", "replace": kind == "replace"}
                 sides = left.children, right.children
-                self.add_rule(
-                    _rule(str(name), *sides, clauses, source, location=location, **options)
-                )
+                rule = self._rule(str(name), *sides, clauses, location=location, **options)
+                loader.add_rule(rule, self.checker.functions)
 
-    def _op_names(self, tokens: list[Any], source: Source) -> tuple[str, ...]:
-        return tuple([self.checker.op_name(str(token), source.locate(token)) for token in tokens])
+    def _op_names(self, tokens: list[Any]) -> tuple[str, ...]:
+        return tuple([self.checker.op_name(str(t), self.source.locate(t)) for t in tokens])
 
-    def _single_ops(self, tokens: list[Any], source: Source) -> tuple[str, ...]:
+    def _single_ops(self, tokens: list[Any]) -> tuple[str, ...]:
         for token in filter(self.checker.is_family, tokens):
-            raise RuleError(f"`{token}` is a family; name its ops", source.locate(token))
-        return self._op_names(tokens, source)
+            raise RuleError(f"`{token}` is a family; name its ops", self.source.locate(token))
+        return self._op_names(tokens)
 
     def _add_family(self, name: str, members: tuple[str, ...], location: Location) -> None:
         """Declaring a family again adds to it."""
@@ -118,27 +146,48 @@ class Loader:
             held += [inner for inner in self.rules.families.get(member, ()) if inner not in held]
         self.rules.families[name] = (*dict.fromkeys(self.rules.families.get(name, ()) + members),)
 
-    def _add_description(self, children: list[Any], source: Source, location: Location) -> None:
-        head, roles, results, clauses = children
-        if not roles:
-            raise RuleError("an `op` needs at least one role", location)
-        arguments = [role.children[0] for role in roles.children]
-        for index, argument in enumerate(arguments):
-            if argument in arguments[:index]:
-                raise RuleError(f"`{argument}` is given two roles", source.locate(argument))
-        description = Description(
-            {str(role.children[0]): str(role.children[1]) for role in roles.children},
-            tuple(map(str, results.children)) if results else (),
-            _conditions(clauses, source),
-            location,
-        )
-        self._describe(head.children, description, source)
-
-    def _describe(self, tokens: list[Any], description: Description, source: Source) -> None:
-        for name in self._op_names(tokens, source):
+    def _add_description(
+        self, head: Any, roles: list[Any], results: Any, clauses: Any, location: Location
+    ) -> None:
+        given: dict[str, str] = {}
+        for argument, role in [pair.children for pair in roles]:
+            if argument in given:
+                raise RuleError(f"`{argument}` is given two roles", self.source.locate(argument))
+            given[str(argument)] = str(role)
+        for clause in clauses.children:
+            if clause.data != "condition":
+                raise RuleError("`op` and `fixed` take only `if`", self.source.locate(clause))
+        of_results = tuple(map(str, results.children)) if results else ()
+        description = Description(given, of_results, tuple(self._clauses(clauses, ())), location)
+        for name in self._op_names(head.children):
             self.checker.description(name, description)
             # The latest comes first, so that a user's declaration overrides a built-in one.
             self.rules.descriptions[name] = (description, *self.rules.descriptions.get(name, ()))
+
+    def _rule(
+        self, name: str, left: list[Any], right: list[Any], clauses: Any, **options: Any
+    ) -> Rule:
+        read_pattern = self.reader(None).read
+        roots = tuple(map(read_pattern, left))
+        given = tuple([read_pattern(c.children[0]) for c in clauses.children if c.data == "given"])
+        matched = {p.name for p in walk((roots, given)) if isinstance(p, OpPattern) and p.name}
+        outputs = tuple(map(self.reader(matched).read, right)) or (math.inf,)
+        output = outputs[0] if len(outputs) == 1 else outputs
+        when = tuple(self._clauses(clauses, matched))
+        return Rule(name, roots, output, when=when, given=given, **options)
+
+    def _clauses(self, clauses: Any, matched: Collection[str]) -> Iterator[Any]:
+        reader = self.reader(matched)
+        for clause in clauses.children:
+            first = clause.children[0]
+            if clause.data == "condition":
+                yield from map(reader.read, _conjuncts(first))
+            elif clause.data == "binding" and clause.children[1] is not None:
+                yield Let(self.reader(None).read(first), reader.read(clause.children[1]))
+            elif clause.data == "binding":
+                if not isinstance(goal := reader.read(first), Goal):
+                    raise reader.error("`where` takes `name = value`, or a relation", first)
+                yield goal
 
 
 def _neighbours(path: Path) -> list[str]:
@@ -146,40 +195,6 @@ def _neighbours(path: Path) -> list[str]:
         return [file.name for file in path.parent.glob("*.rules")]
     except (OSError, ValueError):
         return []
-
-
-def _rule(
-    name: str, left: list[Any], right: list[Any], clauses: Any, source: Source, **options: Any
-) -> Rule:
-    read_pattern = ExpressionReader(source, None).read
-    roots = tuple(map(read_pattern, left))
-    given = tuple([read_pattern(c.children[0]) for c in clauses.children if c.data == "given"])
-    matched = {p.name for p in walk((roots, given)) if isinstance(p, OpPattern) and p.name}
-    reader = ExpressionReader(source, matched)
-    outputs = tuple(map(reader.read, right)) or (math.inf,)
-    output = outputs[0] if len(outputs) == 1 else outputs
-    return Rule(name, roots, output, when=tuple(_clauses(clauses, reader)), given=given, **options)
-
-
-def _conditions(clauses: Any, source: Source) -> tuple[Any, ...]:
-    for clause in clauses.children:
-        if clause.data != "condition":
-            raise RuleError("`op` and `fixed` take only `if`", source.locate(clause))
-    return tuple(_clauses(clauses, ExpressionReader(source, ())))
-
-
-def _clauses(clauses: Any, reader: ExpressionReader) -> Iterator[Any]:
-    for clause in clauses.children:
-        first = clause.children[0]
-        if clause.data == "condition":
-            yield from map(reader.read, _conjuncts(first))
-        elif clause.data == "binding" and clause.children[1] is not None:
-            pattern = ExpressionReader(reader.source, None).read(first)
-            yield Let(pattern, reader.read(clause.children[1]))
-        elif clause.data == "binding":
-            if not isinstance(goal := reader.read(first), Goal):
-                raise reader.error("`where` takes `name = value`, or a relation", first)
-            yield goal
 
 
 def _conjuncts(tree: Any) -> list[Any]:

@@ -8,7 +8,6 @@ from rewrite_engine.ir.terms import Op, Signature, Term, Type, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import Star, Var
 from rewrite_engine.language.query import Site
-from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.unify import Bindings, same, unify, unify_items
 
 MEANINGFUL = "meaningful"
@@ -104,7 +103,7 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
     pattern, plain = site.pattern, site.plain_args
     if pattern.step is not None:
         return lambda term: list(_match_step(site, term, context))
-    properties = {name: FUNCTIONS.get(name) for name in pattern.kwargs if name not in op.params}
+    properties = {n: pattern.properties.get(n) for n in pattern.kwargs if n not in op.params}
     if any(
         not entry or name in _schema_names(op.name, context) for name, entry in properties.items()
     ):
@@ -127,7 +126,7 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
             return []
         for name, wanted in pattern.kwargs.items():
             if entry := properties.get(name):
-                value = entry.function(term)
+                value = entry(term)
             else:
                 value, wanted = term[name], context.dialect.literal(term, name, wanted)
             earlier, found = found, []

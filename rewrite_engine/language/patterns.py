@@ -103,6 +103,8 @@ class OpPattern:
         self.name: str | None = None
         self.repeat: Literal["", "?", "*"] = ""
         self.step: OpStep | None = None
+        self.properties: dict[str, Callable[[Any], Any]] = {}
+        """For the keywords that may be derived properties, their functions. Loading sets it."""
         self.location: Location | None = None
 
     def named(self, variable: Var | str) -> Self:

@@ -1,6 +1,8 @@
 """The only way from a rule file into Python: functions registered by name."""
 
-from collections.abc import Callable
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar, overload
 
 from rewrite_engine.errors import RuleError
@@ -13,7 +15,15 @@ class Registered(NamedTuple):
     is_relation: bool
 
 
-FUNCTIONS: dict[str, Registered] = {}
+Functions = Mapping[str, Registered]
+
+BUILT_IN: dict[str, Registered] = {}
+"""All that the built-in rule files see."""
+
+USERS: dict[str, Registered] = {}
+
+FUNCTIONS: Functions = ChainMap(USERS, BUILT_IN)
+"""What a user's rules see. Theirs come first, so that a new built-in function breaks nobody."""
 
 ROLES: dict[str, bool] = {}
 """What an `op` declaration may call an argument, and whether that role is for tensors."""
@@ -27,6 +37,8 @@ def register(
     function: F | None = None, /, *, name: str | None = None, relation: bool = False
 ) -> F | Callable[[F], F]:
     """Lets rule files call a pure function, or a relation (one that returns a kanren goal)."""
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    table = BUILT_IN if caller.startswith("rewrite_engine.") else USERS
 
     def add(function: F) -> F:
         if not callable(function):
@@ -34,11 +46,11 @@ def register(
         key = name or getattr(function, "__name__", "")
         if not isinstance(key, str) or not key.isidentifier():
             raise RuleError(f"a rule file cannot call {key!r}; pass `register` a `name`")
-        taken = FUNCTIONS.get(key)
+        taken = table.get(key)
         # Running a notebook cell again defines the same function anew.
         if taken and taken.function.__module__ != function.__module__:
             raise RuleError(f"`{key}` is already registered by {taken.function.__module__}")
-        FUNCTIONS[key] = Registered(function, relation)
+        table[key] = Registered(function, relation)
         return function
 
     return add if function is None else add(function)

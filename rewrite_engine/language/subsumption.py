@@ -94,7 +94,8 @@ class _Encoding:
             # Two open or optional patterns that read alike need not match one value.
             is_exact = not (pattern.is_open or pattern.repeat)
             rest = None if is_exact else self._variable(Var(WILDCARD))
-            self._nodes[id(pattern)] = ("op", head, pattern.repeat, rest, self._arguments(pattern))
+            arguments = self._arguments(pattern), pattern.properties
+            self._nodes[id(pattern)] = ("op", head, pattern.repeat, rest, arguments)
         return self._nodes[id(pattern)]
 
     def _arguments(self, call: Call | OpPattern) -> Any:

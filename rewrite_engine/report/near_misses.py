@@ -15,7 +15,6 @@ from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
 from rewrite_engine.language.matching import Hole, Matched, match_arguments, op_fits, unmentioned
 from rewrite_engine.language.patterns import Call, Let, Star, Var, names, parts, show, walk
 from rewrite_engine.language.query import Query, Site
-from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.unify import Bindings, same, unify
 from rewrite_engine.search.saturation import Saturated
 
@@ -236,8 +235,8 @@ def _difference(site: Site, term: Term, context: Context) -> tuple[str, str]:
     for name, part in (said | pattern.kwargs).items():
         if name in arguments:
             value, part = arguments[name], context.dialect.literal(term, name, part)
-        elif name in FUNCTIONS:
-            value = FUNCTIONS[name].function(term)
+        elif name in pattern.properties:
+            value = pattern.properties[name](term)
         else:
             return f"an argument `{name}`", f"`{term}`"
         if not unify(part, value, {}):

@@ -1,6 +1,7 @@
 """Loading rule files: what they may look like, and what is said about those that are wrong."""
 
 import codecs
+import math
 import os
 import re
 from pathlib import Path
@@ -223,14 +224,6 @@ def test_limits_of_size_and_nesting(tmp_path):
     assert "32 deep" in refusal(tmp_path / "0.rules").message
 
 
-@pytest.fixture
-def own_registry():
-    before = dict(registry.FUNCTIONS)
-    yield
-    registry.FUNCTIONS.clear()
-    registry.FUNCTIONS.update(before)
-
-
 def test_a_file_reaches_only_registered_functions(tmp_path):
     for name in ("eval", "__import__", "getattr"):
         path = write(tmp_path, f"rule r: neg(x) => x if {name}('1')")
@@ -245,8 +238,9 @@ def test_registering_again_takes_effect(tmp_path, own_registry):
 
 
 def test_a_function_cannot_take_a_name_that_means_something(tmp_path, own_registry):
-    with pytest.raises(RuleError, match="`rank` is already registered"):
-        register(name="rank")(lambda x: 0)
+    register(name="mine")(math.sqrt)
+    with pytest.raises(RuleError, match="`mine` is already registered by math"):
+        register(name="mine")(lambda x: 0)
     with pytest.raises(RuleError, match="pass `register` a `name`"):
         register(lambda x: 0)
     with pytest.raises(RuleError, match=r"register\(name='mine'\)"):
