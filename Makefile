@@ -29,6 +29,7 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports --no-cache --no-logo
 
 bench: $(VENV)/.installed-bench $(PEER)
 	$(BIN)/python -m benchmarks $(or $(ARGS),permutes)

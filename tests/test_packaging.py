@@ -15,6 +15,10 @@ from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
 _NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+PIP_INSTALL = (
+    *(sys.executable, "-m", "pip", "--disable-pip-version-check", "install"),
+    *("--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"),
+)
 
 
 def call(*command, **options):
@@ -27,7 +31,7 @@ def copy_checkout(source):
     source.mkdir()
     for entry in ROOT.iterdir():
         if entry.name in ("rewrite_engine", "rules", "frontends", "benchmarks", "docs", "tests"):
-            shutil.copytree(entry, source / entry.name, symlinks=True, ignore=_NOT_SOURCE)
+            shutil.copytree(entry, source / entry.name, ignore=_NOT_SOURCE)
         elif entry.is_file() and not entry.name.startswith("."):
             shutil.copy(entry, source)
 
@@ -67,9 +71,7 @@ def installed(request, tmp_path_factory):
         # Under a git hook, these would point the commands at the checkout's own repository.
         for name in [name for name in os.environ if name.startswith("GIT_")]:
             patch.delenv(name)
-        offline = "--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"
-        pip = sys.executable, "-m", "pip", "--disable-pip-version-check"
-        call(*pip, "install", *offline, "--target", target, request.param(source), cwd=scratch)
+        call(*PIP_INSTALL, "--target", target, request.param(source), cwd=scratch)
     source.rename(scratch / "moved")
     return target
 
@@ -77,7 +79,7 @@ def installed(request, tmp_path_factory):
 def files_under(folder):
     return {
         Path(parent, name).relative_to(folder)
-        for parent, _, names in os.walk(folder, followlinks=True)
+        for parent, _, names in os.walk(folder)
         for name in names
         if Path(parent).name != "__pycache__" and not name.startswith(".")
     }
@@ -92,10 +94,22 @@ def test_the_demo_runs(installed, tmp_path):
     assert "largest difference in outputs" in output
 
 
+def test_torch_compile_finds_the_back_end(installed, tmp_path):
+    script = (
+        "import torch, rewrite_engine; x = torch.randn(2, 3);"
+        "compiled = torch.compile(lambda x: x.t().relu().t(), backend='rewrite_engine');"
+        "print(torch.equal(compiled(x), x.relu()), rewrite_engine.frontends.dynamo.__file__)"
+    )
+    output = call(sys.executable, "-S", "-c", script, env=without_checkout(installed), cwd=tmp_path)
+    assert output.startswith(f"True {installed}")
+
+
 def test_every_file_is_shipped(installed):
     shipped = files_under(installed / "rewrite_engine")
-    assert shipped == files_under(installed.parent / "moved" / "rewrite_engine")
-    assert {Path("py.typed"), Path("rules/layout.rules")} <= shipped
+    source = installed.parent / "moved"
+    beside = {name / file for name in ("rules", "frontends") for file in files_under(source / name)}
+    assert shipped == files_under(source / "rewrite_engine") | beside
+    assert {Path("py.typed"), Path("rules/aten/layout.rules")} <= shipped
 
 
 def test_there_is_one_import_name(installed):
@@ -122,8 +136,11 @@ def test_the_source_distribution_runs_its_tests(tmp_path):
     (unpacked,) = (tmp_path / "unpacked").iterdir()
     assert expected - files_under(unpacked) == set()
     tests = "tests/report/test_report.py", "tests/test_docs.py::test_links_lead_to_files"
-    command = sys.executable, "-S", "-m", "pytest", *tests
-    assert " passed" in call(*command, env=without_checkout(tmp_path / "nothing"), cwd=unpacked)
+    # As `make test` does: only an install makes `rules` and `frontends` part of the package.
+    call(*PIP_INSTALL, "--target", tmp_path / "site", "--editable", unpacked)
+    script = f"import site, sys, pytest; site.addsitedir({str(tmp_path / 'site')!r}); "
+    command = sys.executable, "-S", "-c", script + "sys.exit(pytest.main())", *tests
+    assert " passed" in call(*command, env=without_checkout(tmp_path / "site"), cwd=unpacked)
 
 
 def test_the_lowest_versions_tested_are_the_lowest_declared():

@@ -1,18 +1,16 @@
 """What is promised to users. A name may be added here, but none may change or go."""
 
-import ast
 import inspect
 import json
 import re
 from pathlib import Path
 
-import pytest
 import torch
 import typer
 from graphs import captured, nchw
 
 import rewrite_engine
-from rewrite_engine.cli import commands as cli
+from rewrite_engine.cli.commands import app
 from rewrite_engine.frontends.executorch import RewritePass
 from rewrite_engine.language.registry import FUNCTIONS, ROLES
 from rewrite_engine.rules import SETS
@@ -54,7 +52,7 @@ def surface():
         "signatures": {n: signature(v) for n, v in (called | {"RewritePass": RewritePass}).items()},
         "commands": {
             name: [flag for parameter in command.params for flag in parameter.opts]
-            for name, command in typer.main.get_command(cli.app).commands.items()
+            for name, command in typer.main.get_command(app).commands.items()
         },
         "report": outline(fields),
         "sets": list(SETS),
@@ -76,28 +74,3 @@ def test_every_public_name_and_flag_is_in_the_manual():
     manual = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
     flags = [f for flags in PINNED["commands"].values() for f in flags if f.startswith("--")]
     assert [name for name in PINNED["names"] + flags if name not in manual] == []
-
-
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("rewrite_engine", ("torch", "rewrite_engine.frontends", "rewrite_engine.rules", "egglog")),
-        ("rules", ("torch", "rewrite_engine.frontends", "egglog")),
-    ],
-)
-def test_only_the_api_and_the_command_line_wire_the_folders_together(folder, forbidden):
-    crossing = {
-        path.stem
-        for path in (ROOT / folder).rglob("*.py")
-        if any(name.startswith(forbidden) for name in imports(path))
-    }
-    wiring = {name for name in crossing if name.startswith(("api", "cli", "__init__"))}
-    assert crossing == wiring

@@ -99,10 +99,10 @@ def optimize(
             raise OptionError(f"cannot write {output}: {advice}")
         reports = [path for path in (report, egraph) if path]
         _import_all(imports)
-        from rewrite_engine.api import optimizing as api
+        from rewrite_engine.api import optimizing
         from rewrite_engine.frontends.pytorch.models.archive import load_archive
 
-        read = [*api.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
+        read = [*optimizing.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
         _check_outputs(model, output, reports, read)
         step(f"Reading {model}")
         archive = load_archive(model)
@@ -110,7 +110,7 @@ def optimize(
             raise ModelError(f"cannot verify {model}: it was saved without example inputs")
         step("Optimizing and verifying" if verify else "Optimizing")
         try:
-            result = api.optimize(
+            result = optimizing.optimize(
                 archive.program,
                 rules=rules or None,
                 limits=limits,
@@ -139,11 +139,11 @@ def optimize(
 def demo() -> None:
     """Optimize a small built-in model, and compare the outputs."""
     with working("Optimizing a small model of convolutions and attention"):
-        from rewrite_engine.api import optimizing as api
+        from rewrite_engine.api import optimizing
         from rewrite_engine.frontends.pytorch.demo import demo_model, largest_difference
 
         model, image = demo_model()
-        result = api.optimize(model, (image,))
+        result = optimizing.optimize(model, (image,))
         difference = largest_difference(model, result.model, image)
     show(f"{result.report}\n\nlargest difference in outputs: {difference:.1e}")
 
@@ -159,13 +159,13 @@ def list_rules(
     """List the rules of built-in sets or of rule files."""
     with working("Reading the rules"):
         _import_all(imports)
-        from rewrite_engine.api import optimizing as api
+        from rewrite_engine.api import optimizing
         from rewrite_engine.cli.listing import listing
         from rewrite_engine.rules import SETS
 
         # A file may count on what an earlier one declares.
         names = rules or list(SETS)
-        sets = {name: api.rule_set(names[: i + 1]).rules for i, name in enumerate(names)}
+        sets = {name: optimizing.rule_set(names[: i + 1]).rules for i, name in enumerate(names)}
         text = listing(sets)
     show(text)
 

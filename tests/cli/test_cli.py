@@ -16,7 +16,7 @@ from torch import nn
 from torch.export.pt2_archive._package import package_pt2
 from typer.testing import CliRunner
 
-from rewrite_engine.api import optimizing as api
+from rewrite_engine.api import optimizing
 from rewrite_engine.cli import terminal as cli_terminal
 from rewrite_engine.cli.commands import app
 
@@ -290,7 +290,7 @@ def test_a_bad_rule_file_is_named_with_its_cause(text, cause):
 def test_an_unwritable_output_is_found_before_the_work(flags, cause, monkeypatch):
     os.mkfifo("pipe")
     Path("locked.pt2").touch(0o444)
-    monkeypatch.delattr(api, "optimize")
+    monkeypatch.delattr(optimizing, "optimize")
     assert cause in fails("optimize", "model.pt2", *flags.split())
 
 
@@ -361,7 +361,7 @@ def test_import_registers_custom_ops():
 
 def test_rules_lists_each_rule_once_as_written():
     listed = re.findall(r"^  (?:rule|replace) (\w+):", succeeds("rules").stdout, re.MULTILINE)
-    built_in = api.rule_set(["layout", "matmul", "fusion"]).rules
+    built_in = optimizing.rule_set(["layout", "matmul", "fusion"]).rules
     assert sorted(listed) == sorted({rule.name for rule in built_in})
     Path("mine.rules").write_text("# Why.\nrule twice:\n    neg(neg(x)) => x\n\nfixed relu\n")
     expected = "mine.rules: 1 rule\n\n  # Why.\n  rule twice:\n      neg(neg(x)) => x\n"

@@ -12,7 +12,7 @@ from processes import python
 from test_cli import OPTIMIZE, fails, files, folder, program, succeeds  # noqa: F401
 from torch.export.pt2_archive._package import load_pt2, package_pt2
 
-from rewrite_engine.cli import commands as cli
+from rewrite_engine.cli import commands
 
 COMMANDS = [
     " ".join(OPTIMIZE),
@@ -100,8 +100,8 @@ def test_an_archive_without_checksums_keeps_its_extra_files(program):  # noqa: F
 
 SIGNALLED = """
 import os, signal, sys
-from rewrite_engine.api import optimizing as api
-from rewrite_engine.cli import commands as cli
+import rewrite_engine.api.optimizing
+from rewrite_engine.cli import commands
 
 def signalled(function, number):
     return lambda *args, **kwargs: (os.kill(os.getpid(), number), function(*args, **kwargs))[1]
@@ -116,7 +116,7 @@ for home, name, number, handler in [
     if not os.fork():
         signal.signal(number, handler)
         setattr(home, name, signalled(getattr(home, name), number))
-        cli.main()
+        commands.main()
     status = os.waitstatus_to_exitcode(os.wait()[1])
     print("ended:", status, os.path.getsize("out.pt2") == len("old"), flush=True)
 """
@@ -141,7 +141,7 @@ def test_a_full_disk_under_stdout_is_an_error(command, monkeypatch, capsys):
     with open("/dev/full", "w") as full, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", full)
         with pytest.raises(SystemExit, match=r"^1$"):
-            cli.main()
+            commands.main()
     assert capsys.readouterr().err == "error: cannot write to stdout: No space left on device\n"
 
 

@@ -13,7 +13,7 @@ from fuzzing.programs import Step
 from hypothesis import HealthCheck, given, reject, seed, settings
 
 from rewrite_engine import RewriteError
-from rewrite_engine.api import optimizing as api
+from rewrite_engine.api.optimizing import rule_set
 from rewrite_engine.frontends.pytorch.emit import (
     folding,
     gradients,
@@ -57,7 +57,7 @@ def test_the_generator_calls_every_op_that_has_a_description():
     def name(op):
         return spelling.RESPELLED.get(op, op)
 
-    descriptions = api.rule_set(None).descriptions
+    descriptions = rule_set(None).descriptions
     missing = {name(op) for op, found in descriptions.items() if any(d.roles for d in found)}
     missing -= {"pointwise", "per_tensor", *(op for op, _ in recipes.pointwise_ops())}
     assert len(missing) > 80
