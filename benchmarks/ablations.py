@@ -6,7 +6,7 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from rewrite_engine import Call, Limits, OpPattern, Rule, Var, optimize
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.language.patterns import mapped, walk
 
 # Enough to take a permute across an op or two, fuse it with the next and tidy up.

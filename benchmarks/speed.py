@@ -45,6 +45,7 @@ def time_calls(prepare: Prepare, load: Callable[[], ExportedProgram]) -> dict[st
 
 def prepare_ours(rules: tuple[str, ...], program: ExportedProgram) -> Callable[[], Any]:
     importlib.import_module("rewrite_engine.api.optimizing")
+    importlib.import_module("rewrite_engine.frontends.pytorch.models.frontend")
     # The peer folds no constants, so the timed call does not either.
     return partial(ours.optimize, program, rules, fold_constants=False)
 

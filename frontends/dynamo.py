@@ -11,13 +11,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.backends.registry import lookup_backend
 from torch._functorch._aot_autograd.utils import make_boxed_func
 
-from rewrite_engine.api.optimizing import new_pipeline
+from rewrite_engine.api.optimizing import new_pipeline, run
 from rewrite_engine.errors import OptionError
+from rewrite_engine.frontend import Options
 from rewrite_engine.language.rule import did_you_mean
 
-from .pytorch.models.caller import undisturbed
-from .pytorch.models.graph_module import optimize_graph_module
-from .pytorch.models.job import Job
+from .pytorch.lower.boundary import Boundary
+from .pytorch.models.frontend import TorchFrontend
 from .pytorch.ops import fakes
 from .pytorch.ops.calls import tensors_in
 
@@ -50,17 +50,12 @@ def backend(
 
     def compile_graph(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         # AOTAutograd has recorded each output's strides, and replays views by them.
-        job = Job(
-            new_pipeline(*search),
-            fold_constants=False,
-            exact_strides=True,
-            hides_views=trains,
-            is_guarded=True,
-        )
-        with undisturbed(), fakes.for_real():
-            outcome = optimize_graph_module(graph, job)
-        _log.info("%s", job.pipeline.report)
-        rewritten = outcome.model if outcome.rewritten.is_changed else graph
+        boundary = Boundary(exact_strides=True, hides_views=trains, is_guarded=True)
+        frontend = TorchFrontend(graph, Options(fold_constants=False), boundary)
+        with fakes.for_real():
+            result = run(frontend, new_pipeline(*search))
+        _log.info("%s", result.report)
+        rewritten = result.model if frontend.is_changed else graph
         compiled = rewritten if then is None else then(rewritten, inputs)
         if not callable(compiled):
             raise OptionError(f"`then` must return the compiled function, not {compiled!r}")

@@ -12,14 +12,17 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from rewrite_engine.api.optimizing import Rules, listed_rules, new_pipeline, run
+from rewrite_engine.api.optimizing import new_pipeline, run
+from rewrite_engine.api.rule_sets import Rules, listed_rules
 from rewrite_engine.errors import ModelError
 from rewrite_engine.extract.costs import CostFunction
+from rewrite_engine.frontend import Options
 from rewrite_engine.limits import Limits
 from rewrite_engine.report.summary import Report
 from rewrite_engine.rules import TARGETS
 
-from .pytorch.models.job import Job
+from .pytorch.lower.boundary import Boundary
+from .pytorch.models.frontend import TorchFrontend
 from .pytorch.ops import schemas
 
 __all__ = ["RewritePass"]
@@ -83,12 +86,13 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
         # The user's rules come last, so that their descriptions and costs win.
         rules = [*_delegation_rules(model), *self._rules]
         pipeline = new_pipeline(rules, self._cost, self._limits, any(self._freed))
-        job = Job(pipeline, None, self._fold_constants, *self._freed, shares_buffers=True)
-        result = run(model, job, self._verify)
+        options = Options(None, self._fold_constants, *self._freed)
+        frontend = TorchFrontend(model, options, Boundary(shares_buffers=True))
+        result = run(frontend, pipeline, self._verify)
         self._reports = [*([] if self._is_read else self._reports), result.report]
         self._is_read = False
         self.input_orders, self.output_orders = result.input_orders, result.output_orders
-        is_changed = result._outcome.rewritten.is_changed
+        is_changed = frontend.is_changed
         answer: Any = (
             ExportedProgramPassResult if isinstance(model, ExportedProgram) else PassResult
         )

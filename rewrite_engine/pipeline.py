@@ -1,4 +1,4 @@
-"""Saturating and extracting the graphs of one model, and keeping the report as that goes."""
+"""The stages that each graph of a model goes through, and the report that is kept on the way."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rewrite_engine.extract.costs import CostFunction, CostModel
 from rewrite_engine.extract.extraction import extract
-from rewrite_engine.ir.dialect import Dialect
+from rewrite_engine.frontend import Frontend, Outcome, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query, compile_rule
@@ -39,6 +39,40 @@ class Pipeline:
         self.report = Report(rules={rule.name: RuleReport() for rule in rules.rules})
         self.egraphs: list[Saturated] = []
 
+    def run(self, frontend: Frontend) -> Outcome:
+        with frontend.opened(self.phase):
+            for part in frontend.parts:
+                mark = self.checkpoint()
+                while not self._attempt(part):
+                    self.roll_back(mark)
+                with self.phase("emit"):
+                    part.count(self.report)
+            with self.phase("emit"):
+                return frontend.assemble()
+
+    def _attempt(self, part: Part) -> bool:
+        """Lower, saturate, extract, emit. False if the frontend wants another, with nodes held."""
+        with self.phase("lower"):
+            lowered = part.lower(self.rules)
+        graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
+        context = Context(self.rules, lowered.dialect)
+        cost = CostModel(queries(self.rules.costs), context, self.cost)
+        for rules in self._passes():
+            start, left = time.monotonic(), self._seconds_left()
+            with self.phase("saturate"):
+                halfway = start + left / 2
+                saturated = saturate(graph, queries(rules), context, self.limits, halfway, describe)
+            with self.phase("extract"):
+                graph, is_optimal, gap, ran_out_of_time = extract(
+                    saturated, cost, self.rules.conversions, self.limits.rank, start + left
+                )
+            self.egraphs.append(saturated)
+            self._record(saturated, graph)
+            self._record_extraction(saturated, is_optimal, gap, ran_out_of_time)
+        before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
+        with self.phase("emit"):
+            return part.emit(graph, before, after)
+
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
@@ -54,16 +88,17 @@ class Pipeline:
         vars(self.report).update(vars(mark.report.copy()), seconds=self.report.seconds)
         self.egraphs[:] = mark.egraphs
 
-    def rewrite(self, graph: Graph, dialect: Dialect, describe: Callable[[int], str]) -> Graph:
-        """The cheapest equal graph, which is `graph` itself if there is none better."""
-        context = Context(self.rules, dialect)
-        cost = CostModel(queries(self.rules.costs), context, self.cost)
-        result, first = graph, len(self.egraphs)
-        for rules in self._passes():
-            result = self._search(result, rules, context, cost, describe)
-        egraph = self.egraphs[first]
+    def _seconds_left(self) -> float:
+        spent = sum(self.report.seconds.get(name, 0.0) for name in ("saturate", "extract"))
+        return self.limits.seconds - spent
+
+    def _record_costs(
+        self, egraph: Saturated, result: Graph, cost: CostModel, describe: Callable[[int], str]
+    ) -> tuple[float, float]:
+        """What the graph that `egraph` began as costs, and what `result` does."""
         before = [egraph.costs[egraph.nodes[index].signature] for index in egraph.given]
-        after = before if result is graph else [cost(result.signature(n)) for n in result.nodes]
+        is_same = result is egraph.graph
+        after = before if is_same else [cost(result.signature(n)) for n in result.nodes]
         self.report.before.cost += math.fsum(before)
         self.report.after.cost += math.fsum(after)
         self.report.forbidden += [
@@ -74,7 +109,7 @@ class Pipeline:
         for name, count in Counter(name for node in result.nodes for name in node.rules).items():
             if name in self.report.rules:
                 self.report.rules[name].kept += count
-        return result
+        return math.fsum(before), math.fsum(after)
 
     def _passes(self) -> list[list[Rule]]:
         """Replacements run before the equalities, which might hide a match, and again after.
@@ -92,25 +127,9 @@ class Pipeline:
         ]
         return [rules for rules in (early, equalities, replacements) if rules]
 
-    def _search(
-        self,
-        graph: Graph,
-        rules: list[Rule],
-        context: Context,
-        cost: CostModel,
-        describe: Callable[[int], str],
-    ) -> Graph:
-        spent = sum(self.report.seconds.get(name, 0.0) for name in ("saturate", "extract"))
-        start, left = time.monotonic(), self.limits.seconds - spent
-        with self.phase("saturate"):
-            halfway = start + left / 2
-            saturated = saturate(graph, queries(rules), context, self.limits, halfway, describe)
-        with self.phase("extract"):
-            result, is_optimal, gap, ran_out_of_time = extract(
-                saturated, cost, self.rules.conversions, self.limits.rank, start + left
-            )
-        self.egraphs.append(saturated)
-        self._record(saturated, result)
+    def _record_extraction(
+        self, saturated: Saturated, is_optimal: bool, gap: float, ran_out_of_time: bool
+    ) -> None:
         report, is_whole = self.report, saturated.stop_reason is StopReason.SATURATED
         if ran_out_of_time:
             report.stop_reason = StopReason.TIME_LIMIT
@@ -118,7 +137,6 @@ class Pipeline:
         report.optimal &= is_optimal and is_whole
         report.gap = max(report.gap, gap if is_whole else 1.0)
         report.extraction_gap = max(report.extraction_gap, gap)
-        return result
 
     def _record(self, saturated: Saturated, result: Graph) -> None:
         report = self.report

@@ -5,14 +5,13 @@ from graphs import captured
 
 from rewrite_engine import Limits
 from rewrite_engine.api.optimizing import new_pipeline
-from rewrite_engine.frontends.pytorch.lower.boundary import Boundary
-from rewrite_engine.frontends.pytorch.models.graph_module import annotate_module
-from rewrite_engine.frontends.pytorch.models.rewriting import rewrite
+from rewrite_engine.frontend import Options
+from rewrite_engine.frontends.pytorch.models.frontend import TorchFrontend
 
 
 def attempt(pipeline):
     module = captured(lambda x: x.t().sin().t().cos().t(), torch.randn(2, 3))
-    rewrite(annotate_module(module, None), Boundary(), pipeline)
+    pipeline.run(TorchFrontend(module, Options()))
 
 
 def test_rolling_back_forgets_all_but_the_time():

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.errors import RuleError
 from rewrite_engine.ir.terms import OPAQUE, Value
 from rewrite_engine.language.patterns import Call, Let, OpPattern, Var, names

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from rewrite_engine.api.optimizing import Rules, listed_rules, rule_set
+from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
 from rewrite_engine.errors import Location, OptionError
-from rewrite_engine.frontends.pytorch.check import RuleChecker
-from rewrite_engine.frontends.pytorch.check.calls import members
 from rewrite_engine.language.checks import Checker
 from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.patterns import OpPattern, Var, walk
@@ -14,6 +13,9 @@ from rewrite_engine.language.rule import Description, Rule, RuleSet
 from rewrite_engine.language.subsumption import subsumed
 from rewrite_engine.report.verdicts import CheckReport, Verdict
 from rewrite_engine.rules import SETS
+
+if TYPE_CHECKING:
+    from rewrite_engine.frontends.pytorch.check import RuleChecker
 
 _WORST_FIRST = ("unsound", "untested", "passed")
 
@@ -27,6 +29,8 @@ def check(rules: Rules = None, *, seed: int = 0, instances: int = 100) -> CheckR
         seed: The same seed gives the same report.
         instances: How many to try for each rule. One that is hard to satisfy may get fewer.
     """
+    from rewrite_engine.frontends.pytorch.check import RuleChecker
+
     if type(seed) is not int:
         raise OptionError(f"seed must be an integer, not {seed!r}")
     if type(instances) is not int or instances < 1:
@@ -56,7 +60,7 @@ def _worst(verdicts: list[Verdict]) -> Verdict:
     return replace(worst, instances=sum(verdict.instances for verdict in verdicts))
 
 
-def _declarations(checker: RuleChecker) -> Iterator[tuple[str, Verdict]]:
+def _declarations(checker: "RuleChecker") -> Iterator[tuple[str, Verdict]]:
     """Verdicts on what the rules declare about ops, beyond what is built in."""
     own, built_in = checker.rules, rule_set([])
     if (own.descriptions, own.families) != (built_in.descriptions, built_in.families):
@@ -79,6 +83,8 @@ def _moves_any_op(rule: Rule) -> bool:
 
 def _descriptions(rules: RuleSet) -> dict[str, list[Description]]:
     """Each op's own, and those of its families."""
+    from rewrite_engine.frontends.pytorch.check.calls import members
+
     found: dict[str, list[Description]] = {}
     for name, descriptions in rules.descriptions.items():
         for op in members(name, rules):

@@ -1,13 +1,12 @@
 """`explain`: one rule's fate in a run of `optimize`."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from rewrite_engine.api.optimizing import Rules, listed_rules, optimize, rule_set
+from rewrite_engine.api.optimizing import optimize
+from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
 from rewrite_engine.errors import OptionError
 from rewrite_engine.extract.costs import CostFunction
-from rewrite_engine.frontends.pytorch.emit.provenance import source_line
-from rewrite_engine.frontends.pytorch.models.rewriting import Rewritten
+from rewrite_engine.frontend import Part
 from rewrite_engine.language.rule import did_you_mean
 from rewrite_engine.limits import Limits
 from rewrite_engine.report.explanation import Explanation, Subject, explain_rule
@@ -31,9 +30,7 @@ def explain(
     if not isinstance(rule, str):
         raise OptionError(f"rule must be the name of a rule, not {rule!r}")
     result = optimize(model, example_inputs, rules=_holding(rule, rules), cost=cost, limits=limits)
-    subjects = {
-        id(part.lowered.graph): _subject(part) for part in _parts(result._outcome.rewritten)
-    }
+    subjects = {id(part.lowered.graph): _subject(part) for part in result._parts}
     # A graph's first e-graph holds it as it was lowered; those of its later passes follow.
     subject = next(iter(subjects.values()))
     for saturated in result._pipeline.egraphs:
@@ -60,18 +57,6 @@ def _holding(name: str, rules: Rules) -> list[Any]:
     return [*chosen, homes[name]]
 
 
-def _parts(rewritten: Rewritten) -> Iterator[Rewritten]:
-    yield rewritten
-    for child in rewritten.children:
-        yield from _parts(child)
-
-
-def _subject(rewritten: Rewritten) -> Subject:
-    lowered = rewritten.lowered
-    return Subject(
-        [],
-        rewritten.graph,
-        lowered.dialect,
-        lowered.describe,
-        lambda origin: source_line(lowered.sources[origin]),
-    )
+def _subject(part: Part) -> Subject:
+    lowered = part.lowered
+    return Subject([], part.graph, lowered.dialect, lowered.describe, lowered.source_line)

@@ -99,10 +99,10 @@ def optimize(
             raise OptionError(f"cannot write {output}: {advice}")
         reports = [path for path in (report, egraph) if path]
         _import_all(imports)
-        from rewrite_engine.api import optimizing
+        from rewrite_engine.api import optimizing, rule_sets
         from rewrite_engine.frontends.pytorch.models.archive import load_archive
 
-        read = [*optimizing.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
+        read = [*rule_sets.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
         _check_outputs(model, output, reports, read)
         step(f"Reading {model}")
         archive = load_archive(model)
@@ -159,13 +159,13 @@ def list_rules(
     """List the rules of built-in sets or of rule files."""
     with working("Reading the rules"):
         _import_all(imports)
-        from rewrite_engine.api import optimizing
+        from rewrite_engine.api import rule_sets
         from rewrite_engine.cli.listing import listing
         from rewrite_engine.rules import SETS
 
         # A file may count on what an earlier one declares.
         names = rules or list(SETS)
-        sets = {name: optimizing.rule_set(names[: i + 1]).rules for i, name in enumerate(names)}
+        sets = {name: rule_sets.rule_set(names[: i + 1]).rules for i, name in enumerate(names)}
         text = listing(sets)
     show(text)
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rule_helpers import run, write
 
 from rewrite_engine import OpPattern, Rule, RuleError, Var, register
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.language import registry
 from rewrite_engine.language.query import compile_rule
 

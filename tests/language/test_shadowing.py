@@ -7,7 +7,7 @@ from rule_helpers import run, traced, write
 from typer.testing import CliRunner
 
 from rewrite_engine import OpPattern, Rule, RuleError, Var, check, explain, register
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.cli.commands import app
 from rewrite_engine.frontends.executorch import RewritePass
 from rewrite_engine.frontends.pytorch.ops.dialect import TorchDialect

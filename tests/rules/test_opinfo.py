@@ -7,7 +7,7 @@ import pytest
 import torch
 from opinfo_samples import cases_of, run_case
 
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.pytorch.check import RuleChecker
 from rewrite_engine.frontends.pytorch.check.calls import members
 from rewrite_engine.frontends.pytorch.ops import schemas, spelling

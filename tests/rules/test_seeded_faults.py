@@ -6,7 +6,7 @@ import pytest
 from opinfo_samples import cases_of, run_case
 
 from rewrite_engine.api.checking import check
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.pytorch.check import RuleChecker
 from rewrite_engine.rules.core import moves
 

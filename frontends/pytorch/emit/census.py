@@ -6,12 +6,10 @@ from torch import fx
 
 from rewrite_engine.ir.terms import OPAQUE, Graph
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report.blockers import Causes
-from rewrite_engine.report.summary import RemainingPermute
+from rewrite_engine.report.summary import RemainingPermute, Report
 
 from ..lower.lowering import Lowered
-from . import provenance
 from .emitting import Emitted
 from .moved import Meter
 
@@ -22,9 +20,9 @@ def _permutes(graph: Graph) -> list[int]:
     return [i for i, n in enumerate(graph.nodes) if n.op.name == "permute" and not n.type.constant]
 
 
-def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) -> None:
+def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> None:
     """`graph` is what was extracted from `lowered`, and `emitted` what was written for it."""
-    report = pipeline.report
+    rules = lowered.dialect.rules
     report.before.nodes += len(lowered.annotated.nodes)
     report.after.nodes += len(emitted.graph.nodes)
     for census, counted in ((report.before, lowered.graph), (report.after, graph)):
@@ -32,14 +30,14 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) 
         census.permutes += len(sizes)
         census.permuted_bytes += sum(sizes)
     old = lowered.annotated
-    meter = Meter(pipeline.rules, old.hints)
+    meter = Meter(rules, old.hints)
     inputs = _inputs(lowered, lowered.graph, dict(enumerate(lowered.sources)))
     report.before.moved_bytes += meter.moved_bytes(old.nodes, inputs, old.values, old.calls)
     inputs = _inputs(lowered, graph, emitted.nodes)
     report.after.moved_bytes += meter.moved_bytes(
         emitted.graph.nodes, inputs, emitted.values, emitted.calls
     )
-    causes = Causes(graph, Context(pipeline.rules, lowered.dialect), "permute")
+    causes = Causes(graph, Context(rules, lowered.dialect), "permute")
     for index in _permutes(graph):
         node = graph.nodes[index]
         source = lowered.sources[node.origin]
@@ -49,7 +47,7 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, pipeline: Pipeline) 
                 node.type.nbytes,
                 causes.producer(index),
                 causes.consumers(index),
-                provenance.source_line(source),
+                lowered.source_line(node.origin),
                 _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
             )
         )

@@ -3,7 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from torch import fx
+from torch import fx, nn
+
+from ..ops.calls import Annotated
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,16 @@ class Boundary:
     """Whether the graph runs in an autograd function, which lets nobody write a view it returns."""
     is_guarded: bool = False
     """Whether the caller sees to it that inputs have the traced strides, and no new unit size."""
+    shares_buffers: bool = False
+    """Whether the model is one of several methods, of which another may write its buffers."""
+
+    def shared_buffers(self, graph: Annotated) -> set[fx.Node]:
+        """Less a batch norm's statistics, which only a rule that is asked for folds."""
+        stored = graph.stored.items() if self.shares_buffers else ()
+        buffers = {node for node, tensor in stored if not isinstance(tensor, nn.Parameter)}
+        return {node for node in buffers - graph.literals if not _is_statistic(node, graph)}
+
+
+def _is_statistic(buffer: fx.Node, graph: Annotated) -> bool:
+    calls = [graph.calls.get(user) for user in buffer.users]
+    return all(c and buffer in map(c.arguments.get, ("running_mean", "running_var")) for c in calls)

@@ -18,7 +18,7 @@ from rewrite_engine.language.matching import MEANINGFUL
 from rewrite_engine.language.rule import RuleSet
 
 from ..ops import fakes, schemas, spelling
-from ..ops.calls import GUARDS, Annotated, Call, is_item, nodes_in
+from ..ops.calls import GUARDS, Annotated, Call, is_item, nodes_in, source_line
 from ..ops.dialect import TorchDialect, plain
 from ..ops.symbols import UNKNOWN, Symbols, is_plain_tensor
 from . import held
@@ -60,8 +60,14 @@ class Lowered:
     """Assertions of a value's dtype and device. They follow it into any layout."""
     outputs: list[fx.Node] = field(default_factory=list)
 
+    def name(self, origin: int) -> str:
+        return self.sources[origin].name
+
     def describe(self, origin: int) -> str:
-        return f"`{self.sources[origin].name}`"
+        return f"`{self.name(origin)}`"
+
+    def source_line(self, origin: int) -> str:
+        return source_line(self.sources[origin])
 
 
 class _Operand(Value):

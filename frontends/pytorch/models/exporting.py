@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError
 
-from .job import Inputs
+from .inputs import Inputs
 
 _CONTIGUOUS = torch.ops.aten.contiguous.default
 

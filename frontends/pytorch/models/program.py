@@ -1,4 +1,4 @@
-"""Optimizing an `ExportedProgram`, whose weights are placeholders that its signature explains."""
+"""An `ExportedProgram`, whose weights are placeholders that its signature explains."""
 
 import copy
 import dataclasses
@@ -13,6 +13,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError
+from rewrite_engine.frontend import Options, Orders, Outcome
 
 from ..emit.emitting import Emitted
 from ..emit.modules import like_source, root_for
@@ -22,56 +23,60 @@ from ..lower.boundary import Boundary
 from ..lower.propagate import needs_running, propagate
 from ..ops import fakes
 from ..ops.calls import Annotated, is_made_by_tool
-from .job import Job, Orders, Outcome, chosen, shared_buffers
-from .rewriting import Rewritten, rewrite
+from .inputs import chosen
+from .part import FxPart
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _UPDATES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
 
 
-def optimize_program(program: ExportedProgram, job: Job) -> Outcome:
-    with job.pipeline.phase("lower"):
+class ProgramModel:
+    def __init__(self, program: ExportedProgram, options: Options, boundary: Boundary) -> None:
         annotated, specs = annotate_program(program)
-    signature = program.graph_signature
-    user_inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
-    returned = pytree.tree_leaves(annotated.nodes[-1].args[0], is_leaf=lambda leaf: leaf is None)
-    # Slots count the outputs that are nodes; positions count the outputs that are the user's.
-    slots = iter(range(len(returned)))
-    slot_of = [next(slots) if isinstance(value, fx.Node) else None for value in returned]
-    kinds = list(zip(slot_of, [spec.kind for spec in signature.output_specs], strict=True))
-    user_slots = [slot for slot, kind in kinds if kind == OutputKind.USER_OUTPUT]
-    free_inputs = chosen(user_inputs, job.free_inputs, "input")
-    free_outputs = chosen(user_slots, job.free_outputs, "output")
-    if None in free_outputs.values():
-        raise ModelError("only an output that is a tensor has a layout to free")
-    recorded = {
-        argument.name
-        for entry in program.module_call_graph
-        if entry.signature
-        for argument in (*entry.signature.inputs, *entry.signature.outputs)
-    }
-    trained = {spec.target for spec in signature.output_specs if "GRADIENT" in spec.kind.name}
-    boundary = Boundary(
-        changing=_changing(program, annotated, specs),
-        updates={slot for slot, kind in kinds if slot is not None and kind.name in _UPDATES},
-        variables=shared_buffers(annotated, job) | {n for n in specs if specs[n].target in trained},
-        watched=[node for node in annotated.nodes if node.name in recorded],
-        free_inputs=set(free_inputs.values()),
-        free_outputs={slot for slot in free_outputs.values() if slot is not None},
-        folds_constants=job.fold_constants,
-    )
-    rewritten = rewrite(annotated, boundary, job.pipeline)
-    emitted = rewritten.emitted
-    input_orders = {
-        position: emitted.input_orders.get(node, tuple(range(annotated.values[node].dim())))
-        for position, node in free_inputs.items()
-    }
-    output_orders = {
-        position: emitted.output_orders[slot or 0] for position, slot in free_outputs.items()
-    }
-    with job.pipeline.phase("emit"):
-        result = _assemble(program, rewritten, specs, boundary, input_orders)
-    return Outcome(result, rewritten, input_orders, output_orders)
+        self.program, self.specs = program, specs
+        signature = program.graph_signature
+        user_inputs = [node for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
+        returned = pytree.tree_leaves(
+            annotated.nodes[-1].args[0], is_leaf=lambda leaf: leaf is None
+        )
+        # Slots count the outputs that are nodes; positions count the outputs that are the user's.
+        slots = iter(range(len(returned)))
+        slot_of = [next(slots) if isinstance(value, fx.Node) else None for value in returned]
+        kinds = list(zip(slot_of, [spec.kind for spec in signature.output_specs], strict=True))
+        user_slots = [slot for slot, kind in kinds if kind == OutputKind.USER_OUTPUT]
+        self.free_inputs = chosen(user_inputs, options.free_inputs, "input")
+        self.free_outputs = chosen(user_slots, options.free_outputs, "output")
+        if None in self.free_outputs.values():
+            raise ModelError("only an output that is a tensor has a layout to free")
+        recorded = {
+            argument.name
+            for entry in program.module_call_graph
+            if entry.signature
+            for argument in (*entry.signature.inputs, *entry.signature.outputs)
+        }
+        trained = {spec.target for spec in signature.output_specs if "GRADIENT" in spec.kind.name}
+        boundary = dataclasses.replace(
+            boundary,
+            changing=_changing(program, annotated, specs),
+            updates={slot for slot, kind in kinds if slot is not None and kind.name in _UPDATES},
+            variables=boundary.shared_buffers(annotated)
+            | {n for n in specs if specs[n].target in trained},
+            watched=[node for node in annotated.nodes if node.name in recorded],
+            free_inputs=set(self.free_inputs.values()),
+            free_outputs={slot for slot in self.free_outputs.values() if slot is not None},
+        )
+        self.part = FxPart(annotated, boundary)
+
+    def assemble(self) -> Outcome:
+        input_orders, orders = (
+            self.part.input_orders(self.free_inputs),
+            self.part.emitted.output_orders,
+        )
+        output_orders = {
+            position: orders[slot or 0] for position, slot in self.free_outputs.items()
+        }
+        result = _assemble(self.program, self.part, self.specs, input_orders)
+        return Outcome(result, input_orders, output_orders)
 
 
 def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node, InputSpec]]:
@@ -103,13 +108,9 @@ def _changing(
 
 
 def _assemble(
-    program: ExportedProgram,
-    rewritten: Rewritten,
-    specs: dict[fx.Node, InputSpec],
-    boundary: Boundary,
-    input_orders: Orders,
+    program: ExportedProgram, part: FxPart, specs: dict[fx.Node, InputSpec], input_orders: Orders
 ) -> ExportedProgram:
-    emitted, stored = rewritten.emitted, rewritten.lowered.annotated.stored
+    emitted, stored, boundary = part.emitted, part.annotated.stored, part.boundary
     state_dict, constants = copy.copy(program.state_dict), dict(program.constants)
 
     def store_of(spec: InputSpec) -> dict[str, Any]:
@@ -117,7 +118,7 @@ def _assemble(
 
     _drop_ties(emitted, stored)
     new_specs = {new: _own(specs[old]) for old, new in emitted.inputs.items()}
-    changing = stored.keys() & {*boundary.changing, *rewritten.lowered.effects.written}
+    changing = stored.keys() & {*boundary.changing, *part.lowered.effects.written}
     copies = private_copies([stored[old] for old in changing], stored.values())
     for old, tensor in stored.items():
         if id(tensor) in copies:
@@ -150,7 +151,7 @@ def _assemble(
     # `module()` never run that code, so it waits for the first call.
     result = copy.copy(program)
     result._graph_module = _LazyGraphModule(
-        root_for(program.graph_module, emitted, rewritten.bodies), graph
+        root_for(program.graph_module, emitted, part.assembled_bodies()), graph
     )
     result._graph_module.meta.update(program.graph_module.meta)
     result._graph_signature = signature

@@ -93,6 +93,18 @@ def is_made_by_tool(name: object) -> bool:
     return bool(_TOOLS_NAMES.fullmatch(str(name)))
 
 
+def source_line(node: fx.Node) -> str:
+    """The innermost frame of the user's code, as "file:line: code"."""
+    lines = (node.meta.get("stack_trace") or "").strip().splitlines()
+    frames = [i for i, line in enumerate(lines) if line.strip().startswith('File "')]
+    own = [i for i in frames if "/torch/" not in lines[i].replace("\\", "/")] or frames
+    if not own:
+        return ""
+    file, _, rest = lines[own[-1]].strip().removeprefix('File "').partition('", line ')
+    code = lines[own[-1] + 1].strip() if own[-1] + 1 < len(lines) else ""
+    return f"{file}:{rest.partition(',')[0]}: {code}"
+
+
 def nodes_in(argument: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.node.map_arg(argument, found.append)

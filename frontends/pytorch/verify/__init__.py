@@ -11,10 +11,11 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from rewrite_engine.errors import ModelError, VerificationError
+from rewrite_engine.frontend import Orders, Outcome
 from rewrite_engine.report.summary import Report
 
-from ..models.graph_module import flat_inputs
-from ..models.job import Inputs, Orders, Outcome
+from ..models.inputs import Inputs, flat_inputs
+from ..models.part import FxPart
 from ..ops import fakes
 from ..trace import TracedFunction
 from .blame import blame
@@ -24,11 +25,15 @@ from .values import difference, least_tolerance
 
 
 def verify_outcome(
-    model: Any, outcome: Outcome, examples: Inputs | None, report: Report | None = None
+    model: Any,
+    outcome: Outcome,
+    part: FxPart,
+    examples: Inputs | None,
+    report: Report | None = None,
 ) -> None:
     """Raises `VerificationError` if the two models differ, and `ModelError` if they cannot run."""
     with fakes.for_real():
-        pair = _Pair(model, outcome, report)
+        pair = _Pair(model, outcome, part, report)
         values = pair.flat_examples(examples)
         try:
             expected = pair.run_original(values)
@@ -37,7 +42,7 @@ def verify_outcome(
             raise ModelError(message) from error
         pair.compare(values, expected, "on the example inputs")
 
-        sizes = DynamicSizes(outcome.rewritten.lowered.annotated, pair.placeholders, values)
+        sizes = DynamicSizes(part.annotated, pair.placeholders, values)
         if isinstance(model, ExportedProgram):
             sizes.ranges.update(model.range_constraints)
         for choice in sizes.choices():
@@ -54,14 +59,14 @@ def verify_outcome(
 class _Pair:
     """Both models as modules that take the same call."""
 
-    def __init__(self, model: Any, outcome: Outcome, report: Report | None) -> None:
-        self.model, self.outcome, self.report = model, outcome, report
+    def __init__(self, model: Any, outcome: Outcome, part: FxPart, report: Report | None) -> None:
+        self.model, self.outcome, self.part, self.report = model, outcome, part, report
         self.original, self.optimized = _as_module(model), _as_module(outcome.model)
         _require_data(tensors_of(self.original), "the model's")
-        self.tolerance = least_tolerance(outcome.rewritten.lowered.graph)
+        self.tolerance = least_tolerance(part.lowered.graph)
         # An exported graph's own inputs come after its weights.
         count = len(self.optimized.graph.find_nodes(op="placeholder"))
-        placeholders = outcome.rewritten.lowered.annotated.placeholders
+        placeholders = part.annotated.placeholders
         self.placeholders = placeholders[len(placeholders) - count :]
 
     def flat_examples(self, examples: Inputs | None) -> list[Any]:
@@ -98,7 +103,7 @@ class _Pair:
     def compare(self, values: list[Any], expected: Run, where: str) -> None:
         reordered = _reordered(values, self.outcome.input_orders)
         explain = functools.partial(
-            blame, self.outcome.rewritten, values, reordered, self.tolerance, self.report
+            blame, self.part, values, reordered, self.tolerance, self.report
         )
         try:
             found = run(self.optimized, self.optimized, reordered)

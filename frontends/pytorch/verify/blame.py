@@ -9,14 +9,13 @@ from torch import fx
 
 from rewrite_engine.report.summary import Report
 
-from ..emit import provenance
-from ..models.rewriting import Rewritten
+from ..models.part import FxPart
 from .running import copied, isolated
 from .values import difference
 
 
 def blame(
-    rewritten: Rewritten,
+    rewritten: FxPart,
     old_inputs: list[Any],
     new_inputs: list[Any],
     tolerance: float,
@@ -43,7 +42,7 @@ def blame(
             continue
         now = "" if new.name == old.name else f" (now `{new.name}`)"
         lines.append(f"  first value that differs: `{old.name}`{now} {how}")
-        if source := provenance.source_line(old):
+        if source := lowered.source_line(origin):
             lines.append(f"  from {source}")
         suspects = _builders(rewritten, index, agreed)
         break
@@ -85,7 +84,7 @@ def _values(module: Any, stored: dict[fx.Node, Any], inputs: list[Any]) -> dict[
     return recorder.seen
 
 
-def _equalities(rewritten: Rewritten) -> Iterator[tuple[int, int]]:
+def _equalities(rewritten: FxPart) -> Iterator[tuple[int, int]]:
     """Pairs of an old and a new node that the rules hold to have one value.
 
     An op that was removed has no new node, but whatever read it now reads its supposed equal.
@@ -104,7 +103,7 @@ def _equalities(rewritten: Rewritten) -> Iterator[tuple[int, int]]:
             yield origin, index
 
 
-def _builders(rewritten: Rewritten, index: int, agreed: set[int]) -> list[str]:
+def _builders(rewritten: FxPart, index: int, agreed: set[int]) -> list[str]:
     """The rules that built a node, and those before it back to values that are right."""
     nodes = rewritten.graph.nodes
     names: list[str] = []
@@ -116,13 +115,13 @@ def _builders(rewritten: Rewritten, index: int, agreed: set[int]) -> list[str]:
     return list(dict.fromkeys(filter(None, names)))
 
 
-def _all_builders(rewritten: Rewritten) -> list[str]:
+def _all_builders(rewritten: FxPart) -> list[str]:
     names = [name for node in rewritten.graph.nodes for name in node.rules if name]
-    names += [name for child in rewritten.children for name in _all_builders(child)]
+    names += [name for child in rewritten.bodies.values() for name in _all_builders(child)]
     return list(dict.fromkeys(names))
 
 
-def _unseen_rules(rewritten: Rewritten, report: Report) -> list[str]:
+def _unseen_rules(rewritten: FxPart, report: Report) -> list[str]:
     """Those with an effect that no node shows: they removed an op, or worked inside a branch."""
     built = Counter(name for node in rewritten.graph.nodes for name in node.rules)
     return [name for name, rule in report.rules.items() if rule.kept > built[name]]

@@ -13,7 +13,7 @@ from torch import fx, nn
 from torch.fx.graph import _PyTreeCodeGen
 from torch.utils import _pytree as pytree
 
-from ..models.job import Inputs
+from ..models.inputs import Inputs
 
 Copier = Callable[[torch.Tensor], torch.Tensor]
 

@@ -3,7 +3,7 @@ import torch
 
 from rewrite_engine import OpPattern, OpStep, OptionError, Rule, Var
 from rewrite_engine.api.checking import check
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.language.subsumption import subsumed
 
 

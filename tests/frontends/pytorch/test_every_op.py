@@ -9,7 +9,7 @@ from opinfo_pairs import calls_by_op, family_of, makes_dense, try_family
 from opinfo_samples import Call
 from torch.testing._internal.common_methods_invocations import op_db
 
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.pytorch.ops import axes, natures, schemas
 
 pytestmark = pytest.mark.fuzz

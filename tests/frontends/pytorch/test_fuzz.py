@@ -13,7 +13,7 @@ from fuzzing.programs import Step
 from hypothesis import HealthCheck, given, reject, seed, settings
 
 from rewrite_engine import RewriteError
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.pytorch.emit import (
     folding,
     gradients,

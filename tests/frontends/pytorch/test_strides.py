@@ -11,7 +11,7 @@ from torch import fx
 from torch.testing import assert_close
 
 from rewrite_engine import optimize
-from rewrite_engine.api.optimizing import rule_set
+from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.pytorch.ops import schemas
 from rewrite_engine.ir.dialect import REQUIRED
 

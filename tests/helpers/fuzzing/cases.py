@@ -113,7 +113,7 @@ def try_case(case):
         _compare_unflattened(case, model, result.model)
     if examples is None:
         checks.assert_true_metadata(result.model)
-    is_changed = result._outcome.rewritten.is_changed
+    is_changed = any(part.is_changed for part in result._parts)
     is_freed = result.input_orders or result.output_orders
     if case.repeats and is_changed and not is_freed:
         _check_second_run(case, result, examples)
@@ -273,7 +273,7 @@ def _reloaded(model, optimized):
 def _check_second_run(case, first, examples):
     second = optimize(first.model, examples, **case.options)
     # Neither held nodes nor the copies that bring strides back have a place in the cost.
-    is_held = any(result._outcome.rewritten.lowered.held for result in (first, second))
+    is_held = any(result._parts[0].lowered.held for result in (first, second))
     if is_held or "empty_strided" in checks.graph_module(first.model).code:
         return
     assert second.report.before.cost <= first.report.before.cost * (1 + 1e-9), (
@@ -286,4 +286,5 @@ def _check_second_run(case, first, examples):
         what = "found a cheaper graph" if is_cheaper else "changed the graph"
         # A fused op makes a core graph one in which a copy and a view may be spelled `reshape`.
         may_respell = not is_cheaper and "rms_norm" in checks.graph_module(first.model).code
-        assert may_respell or not second._outcome.rewritten.is_changed, f"a second run {what}"
+        is_changed = any(part.is_changed for part in second._parts)
+        assert may_respell or not is_changed, f"a second run {what}"

@@ -1,0 +1,93 @@
+"""What the pipeline asks of a frontend, which stands between one kind of model and the engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from rewrite_engine.ir.dialect import Dialect
+from rewrite_engine.ir.terms import Graph
+from rewrite_engine.language.rule import RuleSet
+from rewrite_engine.report.summary import Report
+
+Orders = dict[int, tuple[int, ...]]
+"""For each freed input or output, by position, the order that its axes now have."""
+Phase = Callable[[str], AbstractContextManager[None]]
+"""Counts the time of a block towards the report's phase of that name."""
+
+
+class Options(NamedTuple):
+    """Those of `optimize` that only a frontend can act on."""
+
+    example_inputs: Any = None
+    fold_constants: bool = True
+    free_inputs: Sequence[int] = ()
+    free_outputs: Sequence[int] = ()
+
+
+class Outcome(NamedTuple):
+    model: Any
+    input_orders: Orders
+    output_orders: Orders
+
+
+class Lowered(Protocol):
+    """A graph in the engine's terms. The methods take a node's `origin`."""
+
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def dialect(self) -> Dialect: ...
+
+    def name(self, origin: int) -> str: ...
+
+    def describe(self, origin: int) -> str:
+        """The node as a message names it."""
+
+    def source_line(self, origin: int) -> str:
+        """The user's code that made the node; empty if that is not known."""
+
+
+class Part(Protocol):
+    """One graph of a model: its own, or the body of a branch or a loop."""
+
+    @property
+    def lowered(self) -> Lowered:
+        """What `lower` gave last."""
+
+    @property
+    def graph(self) -> Graph:
+        """What `emit` wrote last."""
+
+    def lower(self, rules: RuleSet) -> Lowered: ...
+
+    def emit(self, graph: Graph, cost_before: float, cost_after: float) -> bool:
+        """Writes `graph` in the model's IR. False if equal values are not enough there.
+
+        The next `lower` then holds the nodes at fault as they are, and in the end all of them.
+        """
+
+    def count(self, report: Report) -> None:
+        """Adds the figures of the graph that was read and of the one that was written."""
+
+
+class Frontend(Protocol):
+    """One model on its way through the pipeline."""
+
+    def __init__(self, model: Any, options: Options) -> None: ...
+
+    @staticmethod
+    def dialect(rules: RuleSet) -> Dialect:
+        """The IR's ops, against which rules are checked as they load."""
+
+    @property
+    def parts(self) -> Sequence[Part]: ...
+
+    def opened(self, phase: Phase) -> AbstractContextManager[None]:
+        """Reads the model's `parts`. They are rewritten and assembled within the block."""
+
+    def assemble(self) -> Outcome:
+        """A new model of the emitted parts."""
+
+    def verify(self, outcome: Outcome, report: Report) -> None:
+        """Runs both models, and raises `VerificationError` if they differ."""
