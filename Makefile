@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The peer's newest passes run on this torch, though its wheel asks for a later one.
 PEER := .cache/executorch-1.6.0
+# The commit that the benchmarks hold the engine's speed, bytes and memory against.
+RELEASED := .cache/released-3f11fb6
 FUZZ_EXAMPLES ?= 20000
 LOWEST := .cache/lowest
 NEWEST := .cache/newest
@@ -31,8 +33,9 @@ lint: $(VENV)/.installed-test
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports --no-cache --no-logo
 
-bench: $(VENV)/.installed-bench $(PEER)
-	$(BIN)/python -m benchmarks $(or $(ARGS),permutes)
+# Hundreds of processes import the engine, and without bytecode each would compile it again.
+bench: $(VENV)/.installed-bench $(PEER) $(RELEASED)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks $(or $(ARGS),permutes)
 
 fuzz: $(VENV)/.installed-test
 	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/python -m pytest -n 2 -m fuzz $(ARGS)
@@ -65,3 +68,9 @@ $(NEWEST)/.installed: pyproject.toml | $(NEWEST)/bin/python
 
 $(PEER): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ executorch==1.6.0
+
+.cache/released-%:
+	mkdir -p $@.partial
+	git archive --output $@.partial/source.tar $* rewrite_engine rules frontends
+	tar -xf $@.partial/source.tar -C $@.partial
+	mv $@.partial $@

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.isolation import settle
-from benchmarks.release import prefer_peer_release
+from benchmarks.release import prefer_peer_release, require_released_engine
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -27,6 +27,7 @@ Suites = Annotated[
         "--suite", "-s", help="main (the default), matrix, int8, random, sweep or all. Repeatable."
     ),
 ]
+Jobs = Annotated[int, typer.Option("--jobs", "-j", min=1, help="Processes to run at a time.")]
 
 
 @app.command()
@@ -38,28 +39,32 @@ def permutes(
         typer.Option(
             "--contender",
             "-c",
-            help="ours, ours+matmul, greedy, unindexed, executorch (or one of et-remove, "
-            "et-propagate, et-both), onnxruntime. Repeatable; all by default.",
+            help="ours, ours+matmul, greedy, released (with both sets of rules), executorch (or "
+            "one of et-remove, et-propagate, et-both), onnxruntime. Repeatable; all by default.",
         ),
     ] = None,
-    peers: Annotated[bool, typer.Option(help="Run ExecuTorch and ONNX Runtime.")] = True,
+    peers: Annotated[bool, typer.Option(help="Run the contenders that are not ours.")] = True,
     compare: Annotated[
         Path | None, typer.Option(exists=True, dir_okay=False, help="An earlier run's JSON.")
     ] = None,
     brief: Annotated[bool, typer.Option(help="Leave out the table of details.")] = False,
-    speed: Annotated[bool, typer.Option(help="Time main and sweep, cold and warm.")] = True,
+    speed: Annotated[bool, typer.Option(help="Time main and sweep: cold, primed, warm.")] = True,
+    repeats: Annotated[int, typer.Option(min=1, help="Warm is the best of this many calls.")] = 2,
+    jobs: Jobs = 1,
     out: Out = _RESULTS / "permutes.json",
 ) -> None:
-    """Permutes left, bytes moved and time taken, against ExecuTorch and ONNX Runtime."""
+    """Permutes left, bytes moved and time taken, against the peers."""
     prefer_peer_release()
     settle()
-    from benchmarks import permutes, results
+    from benchmarks.suites import permutes
+    from benchmarks.suites.permutes import results
 
     with _usage_errors():
         rows = permutes.select_rows(_split(suite), _split(model))
         names = permutes.select_contenders(_split(contender), peers)
         earlier = results.read_rows(compare) if compare else None
-    raise typer.Exit(0 if permutes.main(rows, names, out, earlier, brief, speed) else 1)
+    is_sound = permutes.main(rows, names, out, earlier, brief, repeats if speed else 0, jobs)
+    raise typer.Exit(0 if is_sound else 1)
 
 
 @app.command()
@@ -69,22 +74,23 @@ def scaling(
         typer.Option(
             "--check",
             "-k",
-            help="growth, huge, small, idle-rules, weights or exploding, or one case of them "
+            help="growth, small, idle-rules, weights or exploding, or one case of them "
             "such as growth:cat. Repeatable; all by default.",
         ),
     ] = None,
-    sizes: Annotated[
-        str, typer.Option(help="Node counts of the growth curve.")
-    ] = "2000,6000,20000",
+    sizes: Annotated[str, typer.Option(help="Node counts of the growth curve.")] = "10000,100000",
     limit: Annotated[float, typer.Option(help="The time limit for exploding graphs.")] = 5.0,
+    jobs: Jobs = 1,
     out: Out = _RESULTS / "scaling.json",
 ) -> None:
     """Time and memory as graphs and rule sets grow."""
-    from benchmarks import scaling
+    from benchmarks.suites import scaling
 
     with _usage_errors():
         checks = scaling.select(_split(check), sorted(map(int, sizes.split(","))), limit)
-    raise typer.Exit(0 if scaling.main(checks, out) else 1)
+        if any(check.beside_released for check in checks):
+            require_released_engine()
+    raise typer.Exit(0 if scaling.main(checks, out, jobs) else 1)
 
 
 @app.command()
@@ -98,7 +104,7 @@ def latency(
 ) -> None:
     """Latency of a .pte in ExecuTorch's runtime, with and without the pass."""
     settle()
-    from benchmarks import latency, permutes
+    from benchmarks.suites import latency, permutes
 
     with _usage_errors():
         rows = permutes.select_rows([], _split(model))
@@ -110,7 +116,7 @@ def latency(
 def list_models(suite: Suites = None) -> None:
     """List the rows of each suite."""
     settle()
-    from benchmarks import permutes
+    from benchmarks.suites import permutes
 
     with _usage_errors():
         for name, row in permutes.select_rows(_split(suite) or ["all"], []):

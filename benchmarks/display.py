@@ -1,10 +1,14 @@
-"""The terminal: one console, one look for tables, one progress bar."""
+"""What a run shows: one console, one look for tables, one progress bar, and its JSON."""
 
+import json
 import os
 import platform
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
 from importlib.metadata import version
-from typing import TypeVar
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -13,6 +17,7 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 console = Console(highlight=False)
 
@@ -35,16 +40,24 @@ def show_verdict(target: str, met: bool, evidence: str) -> None:
     console.print(f"{mark} {escape(target)}: {escape(evidence)}", soft_wrap=True)
 
 
-def track(items: Sequence[T], label: Callable[[T], str] = str) -> Iterator[T]:
+def work_through(
+    work: Callable[[T], R], items: Sequence[T], label: Callable[[T], str], jobs: int = 1
+) -> list[R]:
+    """`work` of each item, `jobs` at a time. The threads only wait for processes."""
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
-    # Redrawn between items only: a refreshing thread would count in the CPU time.
-    with Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, transient=True
-    ) as bar:
+    progress = Progress(*columns, console=Console(stderr=True), auto_refresh=False, transient=True)
+    with progress as bar, ThreadPool(jobs) as pool:
         task = bar.add_task("", total=len(items))
-        for done, item in enumerate(items):
-            bar.update(task, description=label(item), completed=done, refresh=True)
-            yield item
+        pending, results = pool.imap(work, items), []
+        for item in items:
+            bar.update(task, description=label(item), completed=len(results), refresh=True)
+            results.append(next(pending))
+    return results
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content, indent=1, default=asdict) + "\n")
 
 
 def environment() -> dict[str, str]:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import logging
 import multiprocessing
+import pickle
 import resource
 import sys
 import warnings
@@ -14,6 +15,11 @@ from pathlib import Path
 from typing import Any
 
 _STATUS = Path("/proc/self/status")
+_TIMEOUT = 900
+
+
+class CrashError(Exception):
+    """A process raised, died or gave no answer."""
 
 
 def settle() -> None:
@@ -26,27 +32,20 @@ def settle() -> None:
 
 
 def isolated(
-    probe: Callable[..., dict[str, Any]], *args: Any, timeout: float = 900, start: str = "spawn"
+    probe: Callable[..., dict[str, Any]], *args: Any, timeout: float = _TIMEOUT
 ) -> dict[str, Any]:
     """What `probe(*args)` returns in a fresh interpreter, or `{"error": why}`."""
-    context = multiprocessing.get_context(start)
-    receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_serve, args=(sender, probe, args))
-    process.start()
-    sender.close()
     try:
-        if not receiver.poll(timeout):
-            return {"error": f"no result after {timeout:g} s"}
-        result = receiver.recv()
-        # Killed at once, it would leave its semaphores behind.
-        process.join(1)
-        return result
-    except EOFError:
-        process.join()
-        return {"error": f"the process died with status {process.exitcode}"}
-    finally:
-        process.kill()
-        process.join()
+        return _call("spawn", probe, args, timeout)
+    except CrashError as error:
+        return {"error": str(error)}
+
+
+def forked(probe: Callable[..., Any], *args: Any) -> Any:
+    """What `probe(*args)` returns in a process that has imported torch and run nothing."""
+    # A fork spares each measurement the ten seconds of importing torch and ExecuTorch.
+    multiprocessing.set_forkserver_preload(["benchmarks.preloaded"])
+    return _call("forkserver", probe, args, _TIMEOUT)
 
 
 def watch_memory() -> Callable[[], int]:
@@ -69,11 +68,37 @@ def _peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def _serve(sender: Connection, probe: Callable[..., dict[str, Any]], args: tuple[Any, ...]) -> None:
+def _call(start: str, probe: Callable[..., Any], args: tuple[Any, ...], timeout: float) -> Any:
+    context = multiprocessing.get_context(start)
+    receiver, sender = context.Pipe(duplex=False)
+    # Pickled here, since multiprocessing would send a tensor as a handle that dies with its sender.
+    process = context.Process(target=_serve, args=(sender, pickle.dumps((probe, args))))
+    process.start()
+    sender.close()
+    try:
+        if not receiver.poll(timeout):
+            raise CrashError(f"no result after {timeout:g} s")
+        result = pickle.loads(receiver.recv_bytes())
+        # Killed at once, it would leave its semaphores behind.
+        process.join(1)
+    except EOFError:
+        process.join()
+        raise CrashError(f"the process died with status {process.exitcode}") from None
+    finally:
+        process.kill()
+        process.join()
+    if isinstance(result, CrashError):
+        raise result
+    return result
+
+
+def _serve(sender: Connection, call: bytes) -> None:
     settle()
     from benchmarks.measure import describe
 
+    probe, args = pickle.loads(call)
     try:
-        sender.send(probe(*args))
-    except Exception as error:
-        sender.send({"error": describe(error)})
+        result = probe(*args)
+    except BaseException as error:  # A panic in Rust is no Exception.
+        result = CrashError(describe(error))
+    sender.send_bytes(pickle.dumps(result))

@@ -1,20 +1,15 @@
 """What a program does when it runs. No contender's own account of its result is trusted."""
 
-import gc
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves
-
-T = TypeVar("T")
 
 _PERMUTES = {"permute", "transpose", "t", "movedim", "swapaxes", "swapdims", "numpy_T", "mT"}
 # These write only elements that they have read. The list is apart from the engine's, to check it.
@@ -48,8 +43,8 @@ class Counts:
     permuted_bytes: int = 0
     other_ops: int = 0
     other_bytes: int = 0
-    moved_bytes: int | None = 0
-    """Of the permutes, and the other ops that only move data. `None` in a run that lacks it."""
+    moved_bytes: int = 0
+    """Of the permutes, and the other ops that only move data."""
 
     def add(self, size: int, *, permute: bool) -> None:
         if permute:
@@ -66,12 +61,17 @@ class Outcome:
 
     status: Literal["ok", "wrong", "crashed"]
     counts: Counts | None = None
-    seconds: float | None = None
-    """In the harness's own process, which warms contenders unequally: not to compare ours by."""
     note: str = ""
     details: dict[str, Any] = field(default_factory=dict)
     times: dict[str, float] = field(default_factory=dict)
-    """CPU seconds "cold" and "warm", in a process of the contender's own."""
+    """CPU seconds "cold", "primed" and "warm", in processes of the contender's own."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    met: bool
+    evidence: str
 
 
 def run(
@@ -115,15 +115,6 @@ def disagreement(
         if not torch.allclose(got, want, rtol=0, atol=allowed, equal_nan=True):
             return f"output {index} is off by {(got - want).abs().max():.3g} of {scale:.3g}"
     return ""
-
-
-def timed(call: Callable[[], T]) -> tuple[T, float]:
-    """The result and its CPU seconds, with no fake tensors or garbage from an earlier call."""
-    FakeTensorMode.cache_clear()
-    gc.collect()
-    start = time.process_time()
-    result = call()
-    return result, time.process_time() - start
 
 
 def geometric_mean(values: Sequence[float]) -> float:

@@ -1,8 +1,13 @@
 """Every use of rewrite_engine in the harness.
 
-Imports are lazy, so that an engine that fails to load is a crashed result like any other.
+Only the public API, which the released engine has too. Imports are lazy, so that a process can pick
+its engine, and one that fails to load is a crashed result like any other.
 """
 
+import importlib
+import pkgutil
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
@@ -11,19 +16,21 @@ DEFAULT = ("layout",)
 WITH_MATMUL = ("layout", "matmul")
 
 
-def optimize(
-    model: Any,
-    rules: tuple[Any, ...] = DEFAULT,
-    *,
-    fold_constants: bool = True,
-    seconds: float | None = None,
-) -> Any:
+def optimize(model: Any, rules: tuple[Any, ...] = DEFAULT, *, seconds: float | None = None) -> Any:
     import rewrite_engine
 
     limits = None if seconds is None else rewrite_engine.Limits(seconds=seconds)
-    return rewrite_engine.optimize(
-        model, rules=list(rules), limits=limits, fold_constants=fold_constants
-    )
+    return rewrite_engine.optimize(model, rules=list(rules), limits=limits)
+
+
+def prepare(rules: tuple[str, ...], program: ExportedProgram) -> Callable[[], Any]:
+    """The call that is timed. The peer's modules are imported beforehand, and so are ours."""
+    from rewrite_engine import frontends, optimize
+
+    for module in pkgutil.walk_packages(frontends.__path__, f"{frontends.__name__}."):
+        importlib.import_module(module.name)
+    # The peer folds no constants, so this call does not either.
+    return partial(optimize, program, rules=list(rules), fold_constants=False)
 
 
 def details(result: Any) -> dict[str, Any]:
@@ -45,29 +52,23 @@ def details(result: Any) -> dict[str, Any]:
         "cost_before": report.before.cost,
         "cost_after": report.after.cost,
         "phases": dict(report.seconds),
-        "remaining": [
-            {
-                "node": str(left.node),
-                "bytes": left.bytes,
-                "producer": left.producer,
-                "consumers": list(left.consumers),
-                "has_cause": left.has_cause,
-            }
-            for left in report.remaining
-        ],
     }
 
 
+def permutes_with_a_cause(result: Any) -> int:
+    return sum(left.has_cause for left in result.report.remaining)
+
+
 def optimize_greedily(program: ExportedProgram) -> ExportedProgram:
-    from benchmarks import ablations
+    """Commits to the best short moves, over and over, until none lowers the cost."""
+    from rewrite_engine import Limits, optimize
 
-    return ablations.optimize_greedily(program)
-
-
-def python_calls_without_index(program: ExportedProgram) -> int:
-    from benchmarks import ablations
-
-    return ablations.python_calls_without_index(program)
+    while True:
+        # Enough to take a permute across an op or two, fuse it with the next and tidy up.
+        result = optimize(program, limits=Limits(iterations=3))
+        program = result.model
+        if result.report.after.cost >= result.report.before.cost:
+            return program
 
 
 def executorch_pass() -> Any:

@@ -1,6 +1,8 @@
 """The harness must count truly and must never pass off a wrong result as a good one."""
 
+import gc
 import os
+import pkgutil
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,29 +10,33 @@ import pytest
 import torch
 from torch import nn
 
-from benchmarks import (
-    contenders,
-    large_graphs,
-    models,
-    ours,
-    permutes,
-    results,
-    scaling,
-    speed,
-    summary,
-    tables,
-)
-from benchmarks.isolation import isolated
-from benchmarks.measure import Counts, Outcome, disagreement, run
-from benchmarks.results import RowResult
-from benchmarks.targets import verdicts
-from benchmarks.weights import randomize
+from benchmarks import display, models, ours
+from benchmarks.isolation import CrashError, forked, isolated
+from benchmarks.measure import Counts, Outcome, describe, disagreement, run
+from benchmarks.models import large_graphs
+from benchmarks.models.weights import randomize
+from benchmarks.release import with_engine
+from benchmarks.suites import permutes, scaling
+from benchmarks.suites.permutes import contenders, results, speed, summary, tables
+from benchmarks.suites.permutes.results import RowResult
+from benchmarks.suites.permutes.targets import verdicts
 from rewrite_engine import Limits, optimize
+
+
+def here(probe, *args):
+    """In place of a process of its own, which would not see what a test has patched."""
+    try:
+        return probe(*args)
+    except Exception as error:
+        raise CrashError(describe(error)) from error
+    finally:
+        gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(contenders, "forked", here)
         patch.setattr(models, "CACHE", tmp_path_factory.mktemp("programs"))
         yield contenders.Case.of(models.Row("warm_up", "nhwc"))
 
@@ -108,13 +114,13 @@ def test_wrong_and_crashed_results_are_shown_as_such(case, monkeypatch):
 
 
 def outcome(size, other=100, seconds=1.0, status="ok", moved=1000):
-    details = {"optimal": True, "remaining": [{"has_cause": True}]}
-    times = {"cold": seconds + 1, "warm": seconds}
-    return Outcome(status, Counts(1, size, 1, other, moved), seconds, details=details, times=times)
+    details = {"optimal": True, "with_a_cause": 1}
+    times = {"cold": seconds + 1, "primed": seconds * 2, "warm": seconds}
+    return Outcome(status, Counts(1, size, 1, other, moved), details=details, times=times)
 
 
 def row(mine, name="model"):
-    outcomes = {"input": outcome(2000), "et-remove": outcome(1000, seconds=4.0)}
+    outcomes = {"input": outcome(2000), "et-remove": outcome(1000, seconds=10.0)}
     return RowResult("main", name, "native", outcomes | {"ours": mine, "ours+matmul": mine})
 
 
@@ -130,16 +136,54 @@ def test_the_peer_figure_is_the_best_correct_pipeline():
 @pytest.mark.parametrize(
     ("mine", "met"),
     [
-        (outcome(600), [True, True, True, True, True]),
-        (outcome(700), [True, False, True, True, True]),
-        (outcome(1001, seconds=2.0), [False, False, True, False, True]),
-        (outcome(0, other=111), [False, False, True, True, True]),
-        (outcome(0, status="wrong"), [False] * 5),
-        (Outcome("crashed"), [False] * 5),
+        (outcome(600), [True] * 6),
+        (outcome(700), [True, False, True, True, True, True]),
+        (outcome(1001, seconds=1.1), [False, False, True, False, True, True]),
+        (outcome(600, seconds=10.5), [True, True, True, False, False, False]),
+        (outcome(0, other=111), [False, False, True, True, True, True]),
+        (outcome(0, status="wrong"), [False] * 6),
+        (Outcome("crashed"), [False] * 6),
     ],
 )
 def test_targets(mine, met):
     assert [verdict.met for verdict in verdicts([row(mine)])] == met
+
+
+def verdict_on(words, rows):
+    (found,) = [verdict for verdict in verdicts(rows) if words in verdict.target]
+    return found
+
+
+@pytest.mark.parametrize(("seconds", "met"), [(0.09, True), (0.11, False)])
+def test_only_a_quick_row_may_be_slower_than_the_peer(seconds, met):
+    slower = row(outcome(1, seconds=seconds))
+    slower.outcomes["et-remove"] = outcome(1, seconds=0.05)
+    assert verdict_on("is slower", [row(outcome(1)), slower]).met == met
+
+
+def beside_released(name, theirs):
+    result = row(outcome(1), name)
+    result.outcomes |= {"released": outcome(1), "released+matmul": theirs}
+    return result
+
+
+@pytest.mark.parametrize(
+    ("theirs", "met"),
+    [(outcome(1), True), (outcome(1, moved=999), False), (Outcome("crashed"), False)],
+)
+def test_no_row_may_move_more_than_under_the_released_engine(theirs, met):
+    rows = [beside_released("a", outcome(1, moved=10**6)), beside_released("b", theirs)]
+    assert verdict_on("ours moves no more", rows).met
+    assert verdict_on("ours+matmul moves no more", rows).met == met
+
+
+def test_each_attention_model_must_outrun_the_released_engine():
+    seconds = {"swin_t": 40, "swinv2_tiny": 3.9, "bert": 2, "resnet18": 1}
+    rows = [beside_released(name, outcome(1, seconds=taken)) for name, taken in seconds.items()]
+    swins = verdict_on("Swin-T", rows)
+    assert (swins.met, swins.evidence.endswith("swinv2_tiny 3.90")) == (False, True)
+    assert verdict_on("other attention", rows).met
+    assert {name for name, _ in models.rows("main") + models.rows("sweep")} > models.ATTENTION
 
 
 def test_one_row_at_zero_cannot_carry_the_mean():
@@ -166,12 +210,12 @@ def test_the_means_show_what_one_model_carries_and_what_still_moves():
     ]
 
 
-def test_cold_is_compared_with_cold_and_warm_with_warm():
+def test_each_state_is_compared_with_the_same_state():
     text = summary.markdown(summary.speed_ups([row(outcome(1))]))
-    assert "| main: all 1 rows | 2.50 | 4.00 | 2.50 | 4.00 |" in text
+    assert "| main: all 1 rows | 5.50 | 10.00 | 10.00 | 5.50 | 10.00 | 10.00 |" in text
 
 
-def test_cold_is_the_first_call_and_each_call_gets_a_fresh_program(monkeypatch):
+def test_primed_is_the_first_call_after_the_primers_and_warm_the_best_repeat(monkeypatch):
     # A program here is the seconds that a call on it takes, by a clock that only this test moves.
     spent = []
     monkeypatch.setattr(speed, "time", SimpleNamespace(process_time=lambda: sum(spent)))
@@ -180,18 +224,16 @@ def test_cold_is_the_first_call_and_each_call_gets_a_fresh_program(monkeypatch):
         spent.append(100)
         return partial(spent.append, program)
 
-    assert speed.time_calls(prepare, iter([1, 3, 2]).__next__) == {"cold": 1, "warm": 2}
+    _, times = here(speed.primed_and_warm, prepare, [7, 8], iter([1, 3, 2]).__next__, 2)
+    assert times == {"primed": 1, "warm": 2}
+    assert spent[1::2] == [7, 8, 1, 3, 2]
 
 
 def test_both_sides_are_timed_in_one_way(case, monkeypatch):
-    def here(prepare, path):
-        return {"changed": prepare(case.program())() is not None, "path": path}
-
-    monkeypatch.setattr(speed, "cold_and_warm", here)
-    outcomes = {"ours": outcome(1), "et-remove": outcome(1), "et-both": outcome(2)}
-    contenders.add_times(case.row, outcomes)
-    expected = {"changed": True, "path": models.cache_path(*case.row)}
-    assert [name for name, o in outcomes.items() if o.times == expected] == ["ours", "et-remove"]
+    monkeypatch.setattr(models, "PRIMERS", [("warm_up", "native")])
+    outcomes = contenders.compete(case, ["ours", "et-remove", "et-propagate"], repeats=1)
+    timed = [name for name, outcome in outcomes.items() if tuple(outcome.times) == speed.STATES]
+    assert timed == ["ours", contenders.best_pipeline(outcomes)]
 
 
 @pytest.mark.parametrize(("limits", "met"), [(None, True), (Limits(iterations=0), False)])
@@ -207,7 +249,7 @@ def test_a_permute_without_a_cause_misses_the_target(case, limits, met, monkeypa
 
 def test_results_survive_json_and_compare(tmp_path):
     rows = [row(outcome(5)), RowResult("main", "other", "nhwc", {"input": Outcome("crashed")})]
-    results.write_json(tmp_path / "run.json", {"rows": rows})
+    display.write_json(tmp_path / "run.json", {"rows": rows})
     earlier = results.read_rows(tmp_path / "run.json")
     assert earlier == rows
     assert tables.comparison(rows, earlier).row_count == 0
@@ -250,14 +292,27 @@ def test_large_graphs_have_the_size_asked_and_true_metadata(kind):
         assert (value.shape, value.stride()) == (fake.shape, fake.stride())
 
 
-def test_growth_that_a_limit_cut_short_is_not_linear():
+def test_growth_must_be_linear_uncut_and_in_no_more_memory_than_released():
     (check,) = scaling.select(["growth:cat"], [2000, 20000], 5.0)
     small = {"seconds": 1.0, "memory": 10**7, "stop_reason": "saturated"}
     large = small | {"seconds": 12.0, "memory": 10**8}
+    large["released"] = dict(large)
     assert scaling.verdict(check, [small, large]).met
-    for change in ({"seconds": 16.0}, {"memory": 10**9}, {"stop_reason": "time"}, {"wrong": "x"}):
+    for change in (
+        *({"seconds": 16.0}, {"memory": 10**9}, {"stop_reason": "time"}, {"wrong": "x"}),
+        *({"released": large | {"memory": 10**8 - 1}}, {"released": {"error": "died"}}),
+    ):
         assert not scaling.verdict(check, [small, large | change]).met
 
 
 def test_a_process_that_dies_is_a_result():
     assert isolated(os._exit, 3) == {"error": "the process died with status 3"}
+
+
+def test_a_forked_process_gets_the_engine_that_it_asks_for_or_fails(tmp_path):
+    with pytest.raises(CrashError, match="rewrite_engine came from"):
+        forked(with_engine, tmp_path, pkgutil.resolve_name, "rewrite_engine:__name__")
+    (tmp_path / "rewrite_engine").mkdir()
+    (tmp_path / "rewrite_engine" / "__init__.py").write_text("import torch; MARK = torch.ones(2)")
+    mark = forked(with_engine, tmp_path, pkgutil.resolve_name, "rewrite_engine:MARK")
+    assert mark.tolist() == [1, 1]

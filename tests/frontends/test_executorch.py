@@ -22,7 +22,7 @@ from executorch.exir.pass_manager import ExportedProgramPassManager, PassManager
 from torch._export.verifier import SpecViolationError
 from torch.testing import assert_close
 
-from benchmarks.edge import edge_program
+from benchmarks.models.edge import edge_program
 from rewrite_engine import Limits, ModelError, OptionError
 from rewrite_engine.extract.ilp import Program
 from rewrite_engine.frontends.executorch import RewritePass

@@ -10,7 +10,7 @@ from executorch.exir import to_edge, to_edge_transform_and_lower
 from executorch.runtime import Runtime
 from torch import nn
 
-from benchmarks.edge import quantize
+from benchmarks.models.edge import quantize
 
 
 class Model(nn.Module):

@@ -11,7 +11,7 @@ import torch
 from graphs import captured, nchw, nhwc, op_names, optimized
 from rule_helpers import run, write
 
-from benchmarks import large_graphs
+from benchmarks.models import large_graphs
 from rewrite_engine import Call, Limits, OpPattern, OptionError, Rule, Var, optimize
 
 x, y, z = map(Var, "xyz")
@@ -169,7 +169,8 @@ def test_several_threads_at_once_give_one_result():
 
 def test_the_hash_seed_changes_nothing():
     script = (
-        "from benchmarks.large_graphs import transformer; from rewrite_engine import optimize;"
+        "from benchmarks.models.large_graphs import transformer;"
+        "from rewrite_engine import optimize;"
         "print(optimize(transformer(200)[0], rules=['layout', 'matmul']).model.code)"
     )
     root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))

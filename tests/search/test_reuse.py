@@ -6,7 +6,7 @@ import pytest
 import torch
 from rule_helpers import run, spelled, traced, write
 
-from benchmarks import large_graphs
+from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, RuleError, Var, optimize
 from rewrite_engine.frontends.pytorch.ops import fakes
 from rewrite_engine.search import database

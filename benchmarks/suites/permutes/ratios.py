@@ -1,10 +1,10 @@
-"""A contender against ExecuTorch, row by row, and what such ratios come to."""
+"""A contender against a peer, row by row, and what such ratios come to."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchmarks.measure import Outcome, geometric_mean
-from benchmarks.results import RowResult
+from benchmarks.suites.permutes.results import RowResult
 
 RATIO_FLOOR = 0.1
 
@@ -35,13 +35,24 @@ def of_bytes(rows: Sequence[RowResult], name: str, figure: str) -> list[Ratio]:
     ]
 
 
-def speed_ups(rows: Sequence[RowResult], name: str, state: str) -> list[Ratio]:
-    """ExecuTorch's time over this contender's, both in one `state`: "cold" or "warm"."""
-    return [
-        Ratio(row.name, row.peer.times[state] / own.times[state])
-        for row, own in correct(rows, name)
-        if own.times and row.peer and row.peer.times
-    ]
+def timed_pairs(
+    rows: Sequence[RowResult], name: str, rival: str = "executorch"
+) -> list[tuple[RowResult, dict[str, float], dict[str, float]]]:
+    """The rows on which both were timed in every state, with our times and the rival's."""
+    found = []
+    for row, own in correct(rows, name):
+        other = row.peer if rival == "executorch" else row.outcomes.get(rival)
+        if other and "warm" in own.times and "warm" in other.times:
+            found.append((row, own.times, other.times))
+    return found
+
+
+def speed_ups(
+    rows: Sequence[RowResult], name: str, state: str, rival: str = "executorch"
+) -> list[Ratio]:
+    """The rival's time over this contender's, both in one `state`."""
+    pairs = timed_pairs(rows, name, rival)
+    return [Ratio(row.name, other[state] / own[state]) for row, own, other in pairs]
 
 
 def with_permutes(rows: Sequence[RowResult]) -> list[RowResult]:
@@ -51,6 +62,11 @@ def with_permutes(rows: Sequence[RowResult]) -> list[RowResult]:
 
 def mean(ratios: Sequence[Ratio]) -> float:
     return geometric_mean([ratio.value for ratio in ratios]) if ratios else float("nan")
+
+
+def by_model(ratios: Sequence[Ratio]) -> dict[str, float]:
+    models = dict.fromkeys(ratio.model for ratio in ratios)
+    return {model: mean([r for r in ratios if r.model == model]) for model in models}
 
 
 def worst_without_one(ratios: Sequence[Ratio]) -> Ratio | None:

@@ -1,16 +1,17 @@
 """The permute benchmark's results as tables."""
 
 from collections.abc import Callable
-from dataclasses import astuple, replace
+from dataclasses import astuple
 from statistics import fmean
 
 from rich.markup import escape
 from rich.table import Table
 
-from benchmarks.contenders import best_pipeline
 from benchmarks.display import table
 from benchmarks.measure import Counts, Outcome
-from benchmarks.results import RowResult
+from benchmarks.suites.permutes.contenders import OURS, best_pipeline
+from benchmarks.suites.permutes.results import RowResult
+from benchmarks.suites.permutes.speed import STATES
 
 
 def details(rows: list[RowResult]) -> Table:
@@ -18,8 +19,9 @@ def details(rows: list[RowResult]) -> Table:
     result = table(
         "Each contender (* ExecuTorch's best)",
         ("row", "contender", "outputs"),
-        ("permutes", "bytes", "other ops", "other bytes", "moved bytes", "cold s", "warm s"),
-        ("matches", "kept", "calls", "unindexed", "e-nodes", "gap"),
+        ("permutes", "bytes", "other ops", "other bytes", "moved bytes"),
+        (f"{state} s" for state in STATES),
+        ("matches", "kept", "calls", "e-nodes", "gap"),
     )
     for row in rows:
         best = best_pipeline(row.outcomes)
@@ -35,7 +37,7 @@ def phases(rows: list[RowResult]) -> Table:
     runs: dict[str, list[dict[str, float]]] = {}
     for row in rows:
         for name, outcome in row.outcomes.items():
-            if seconds := outcome.details.get("phases"):
+            if name in OURS and (seconds := outcome.details.get("phases")):
                 runs.setdefault(name, []).append(seconds)
     names = list(dict.fromkeys(phase for found in runs.values() for run in found for phase in run))
     result = table(f"{rows[0].suite}: mean share of the time", ("contender",), names)
@@ -51,7 +53,7 @@ def comparison(rows: list[RowResult], earlier: list[RowResult]) -> Table:
     result = table(
         "Changes since the earlier run",
         ("row", "contender"),
-        ("permutes (bytes) before", "now", "other bytes", "moved bytes", "CPU time"),
+        ("permutes (bytes) before", "now", "other bytes", "moved bytes", "warm time"),
     )
     shared = 0
     for row in rows:
@@ -59,11 +61,9 @@ def comparison(rows: list[RowResult], earlier: list[RowResult]) -> Table:
             if (old := before.get((row.label, name))) is None:
                 continue
             shared += 1
-            time = new.seconds / old.seconds if new.seconds and old.seconds else 1.0
-            counts = new.counts
-            if counts and old.counts and old.counts.moved_bytes is None:
-                counts = replace(counts, moved_bytes=None)
-            if (old.status, old.counts) != (new.status, counts) or not 0.8 <= time <= 1.25:
+            both_timed = "warm" in new.times and "warm" in old.times
+            time = new.times["warm"] / old.times["warm"] if both_timed else 1.0
+            if (old.status, old.counts) != (new.status, new.counts) or not 0.8 <= time <= 1.25:
                 growth = [_growth(old, new, figure) for figure in ("other_bytes", "moved_bytes")]
                 result.add_row(row.label, name, _brief(old), _brief(new), *growth, f"×{time:.2f}")
     result.caption = f"{result.row_count} of {shared} shared results changed"
@@ -114,10 +114,10 @@ def _cells(outcome: Outcome) -> list[str]:
     if outcome.counts is None:
         return [status]
     cells = [status, *(f"{count:,}" for count in astuple(outcome.counts))]
-    cells += [f"{outcome.times[state]:.3f}" if outcome.times else "" for state in ("cold", "warm")]
+    cells += [f"{outcome.times[state]:.3f}" if state in outcome.times else "" for state in STATES]
     if found := outcome.details:
-        keys = ("matches", "kept", "python_calls", "python_calls_unindexed", "enodes")
-        cells += [f"{found[key]:,}" if key in found else "" for key in keys]
+        keys = ("matches", "kept", "python_calls", "enodes")
+        cells += [f"{found[key]:,}" for key in keys]
         gap = f"{found['gap']:.2%}" if found["gap"] < 1 else "unknown"
         cells.append("optimal" if found["optimal"] else gap)
     return cells

@@ -14,8 +14,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import models
-from benchmarks.edge import aten_program
-from benchmarks.measure import Counts, timed
+from benchmarks.measure import Counts
+from benchmarks.models.edge import aten_program
 
 _VIEWS = {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity"}
 _MOVES = {
@@ -28,14 +28,14 @@ _LEVEL = onnxruntime.GraphOptimizationLevel
 onnxruntime.disable_telemetry_events()
 
 
-def optimize_and_run(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], Counts, float]:
-    """The optimized model's outputs and counts, and the CPU seconds of opening its session."""
+def optimize_and_run(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], Counts]:
+    """The optimized model's outputs and counts."""
     source = _export(name)
     with tempfile.TemporaryDirectory() as folder:
         target = str(Path(folder, "optimized.onnx"))
-        _, seconds = timed(lambda: _session(str(source), _LEVEL.ORT_ENABLE_BASIC, target))
+        _session(str(source), _LEVEL.ORT_ENABLE_BASIC, target)
         model = onnx.load(target)
-    return *_run(model, inputs), seconds
+    return _run(model, inputs)
 
 
 def _export(name: str) -> Path:

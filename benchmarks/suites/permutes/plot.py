@@ -5,8 +5,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from benchmarks.results import RowResult
-from benchmarks.tables import side_by_side
+from benchmarks.suites.permutes.results import RowResult
+from benchmarks.suites.permutes.tables import side_by_side
 
 _COLOURS = {
     "executorch": "#e69f00",

@@ -1,24 +1,34 @@
 """The project's targets for permutes and speed, judged on the rows that ran."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from benchmarks.ratios import correct, mean, of_bytes, speed_ups, with_permutes
-from benchmarks.results import RowResult, by_suite
+from benchmarks.measure import Verdict
+from benchmarks.models import ATTENTION, SWINS
+from benchmarks.suites.permutes.ratios import (
+    by_model,
+    correct,
+    mean,
+    of_bytes,
+    speed_ups,
+    timed_pairs,
+    with_permutes,
+)
+from benchmarks.suites.permutes.results import RowResult, by_suite
+from benchmarks.suites.permutes.speed import STATES
 
+# The other suites are of graphs too small, or too unlike a model, to be worth timing.
+TIMED_SUITES = ("main", "sweep")
 # The most that our bytes may be of ExecuTorch's, in geometric mean, with the matmul set.
 MEAN_RATIO = {"main": 0.60, "sweep": 0.70}
 OTHER_BYTES_RATIO = 1.1
 MATRIX_PERMUTES = 44
-# Warm against warm, on the rows that have a permute.
-SPEED_UP = {"ours": 3.0, "ours+matmul": 1.0}
-
-
-@dataclass(frozen=True)
-class Verdict:
-    target: str
-    met: bool
-    evidence: str
+# Times ExecuTorch's speed, warm against warm, on the rows that have a permute.
+SPEED_UP = {"ours": {"main": 10, "sweep": 7}, "ours+matmul": {"main": 1, "sweep": 1}}
+# With the default rules, a row that takes longer than this must not be slower than ExecuTorch.
+NOTICEABLE_SECONDS = 0.1
+# Times the released engine's speed, warm against warm, with the matmul set.
+OVER_RELEASED = {"Swin-T and SwinV2": (SWINS, 4), "other attention models": (ATTENTION - SWINS, 2)}
+_AS_RELEASED = {"ours": "released", "ours+matmul": "released+matmul"}
 
 
 def verdicts(results: list[RowResult]) -> Iterator[Verdict]:
@@ -34,8 +44,18 @@ def verdicts(results: list[RowResult]) -> Iterator[Verdict]:
             yield _matrix(rows)
         if ran & SPEED_UP.keys():
             yield _causes(suite, rows)
-        if suite in MEAN_RATIO and any(row.peer.times for row in compared):
+        permuting = with_permutes(compared)
+        if any("warm" in row.peer.times for row in permuting):
             yield from (_speed(suite, compared, name) for name in SPEED_UP if name in ran)
+            if "ours" in ran:
+                yield _never_slower(suite, permuting)
+        for name, released in _AS_RELEASED.items():
+            if {name, released} <= ran:
+                yield _moves_no_more(suite, rows, name)
+    for label, (models, factor) in OVER_RELEASED.items():
+        rows = [row for row in results if row.name in models and "ours+matmul" in row.outcomes]
+        if any("warm" in released.times for _, released in correct(rows, "released+matmul")):
+            yield _faster_than_released(label, rows, factor)
 
 
 def _never_worse(suite: str, rows: list[RowResult]) -> Verdict:
@@ -69,7 +89,7 @@ def _causes(suite: str, rows: list[RowResult]) -> Verdict:
     for name in SPEED_UP:
         faults += [f"{name} on {fault}" for fault in _failures(rows, name)]
         for row, ours in correct(rows, name):
-            named = sum(left["has_cause"] for left in ours.details["remaining"])
+            named = ours.details["with_a_cause"]
             if named < ours.counts.permutes:
                 faults.append(f"{name} on {row.label} explains {named} of {ours.counts.permutes}")
     evidence = f"{len({row.name for row in rows})} models in {len(rows)} rows"
@@ -78,15 +98,56 @@ def _causes(suite: str, rows: list[RowResult]) -> Verdict:
 
 
 def _speed(suite: str, rows: list[RowResult], name: str) -> Verdict:
-    cold, warm = (speed_ups(with_permutes(rows), name, state) for state in ("cold", "warm"))
-    target = f"{suite}: {name} at least {SPEED_UP[name]:g} times as fast as ExecuTorch, both warm"
+    factor = SPEED_UP[name][suite]
+    target = f"{suite}: {name} at least {factor} times as fast as ExecuTorch, both warm"
     faults = _failures(rows, name)
     if name == "ours+matmul":
         target += ", with a proof of each optimum"
         unproved = [row for row, ours in correct(rows, name) if not ours.details["optimal"]]
         faults += [f"{row.label} not proved" for row in unproved]
-    evidence = f"{mean(warm):.2f} times ({mean(cold):.2f} cold) in {len(warm)} rows with permutes"
-    return _verdict(target, mean(warm) >= SPEED_UP[name], evidence, faults)
+    rows = with_permutes(rows)
+    is_met = mean(speed_ups(rows, name, "warm")) >= factor
+    return _verdict(target, is_met, _mean_speed(rows, name, "executorch"), faults)
+
+
+def _never_slower(suite: str, rows: list[RowResult]) -> Verdict:
+    pairs = timed_pairs(rows, "ours")
+    faults = _failures(rows, "ours") + [
+        f"{row.label} takes {own['warm']:.2f} s against {peer['warm']:.2f}"
+        for row, own, peer in pairs
+        if own["warm"] > max(peer["warm"], NOTICEABLE_SECONDS)
+    ]
+    target = f"{suite}: no row of over {NOTICEABLE_SECONDS} s is slower than ExecuTorch, both warm"
+    return _verdict(target, True, f"{len(pairs)} rows that have a permute", faults)
+
+
+def _moves_no_more(suite: str, rows: list[RowResult], name: str) -> Verdict:
+    released = _AS_RELEASED[name]
+    # A row on which the released engine failed was not compared, and must not pass as if it was.
+    faults = _failures(rows, name) + [f"{released} on {f}" for f in _failures(rows, released)]
+    fewer = 0
+    for row, theirs in correct(rows, released):
+        if (own := row.outcomes[name]).status == "ok":
+            moved, bound = own.counts.moved_bytes, theirs.counts.moved_bytes
+            fewer += moved < bound
+            faults += [f"{row.label} moves {moved:,} > {bound:,}"] * (moved > bound)
+    target = f"{suite}: {name} moves no more bytes than the released engine on any row"
+    return _verdict(target, True, f"fewer on {fewer} of {len(rows)} rows", faults)
+
+
+def _faster_than_released(label: str, rows: list[RowResult], factor: float) -> Verdict:
+    pair = "ours+matmul", "released+matmul"
+    models = by_model(speed_ups(rows, pair[0], "warm", pair[1]))
+    faults = [f"{name} on {fault}" for name in pair for fault in _failures(rows, name)]
+    faults += [f"{model} {value:.2f}" for model, value in models.items() if value < factor]
+    target = f"{label}: each {factor} times as fast as the released engine, with matmul, both warm"
+    return _verdict(target, True, _mean_speed(rows, *pair), faults)
+
+
+def _mean_speed(rows: list[RowResult], name: str, rival: str) -> str:
+    cold, primed, warm = (speed_ups(rows, name, state, rival) for state in STATES)
+    others = f"{mean(primed):.2f} primed, {mean(cold):.2f} cold"
+    return f"{mean(warm):.2f} times ({others}) in the mean of {len(warm)} rows"
 
 
 def _failures(rows: list[RowResult], name: str) -> list[str]:

@@ -15,10 +15,11 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from benchmarks import large_graphs, ours
-from benchmarks.architectures import from_transformers
+from benchmarks import ours
 from benchmarks.isolation import watch_memory
 from benchmarks.measure import disagreement
+from benchmarks.models import large_graphs
+from benchmarks.models.architectures import from_transformers
 
 Figures = dict[str, Any]
 
@@ -113,9 +114,7 @@ def _measured(model: Any, **options: Any) -> tuple[Any, Figures]:
         "memory": peak(),
         "nodes": len(model.graph.nodes),
     }
-    details = ours.details(result)
-    del details["remaining"]
-    return result, figures | details
+    return result, figures | ours.details(result)
 
 
 def _medians(calls: list[Callable[[], Any]], repeats: int) -> list[float]:

@@ -8,18 +8,18 @@ from typing import Any
 
 from rich.table import Table
 
-from benchmarks import display, probes
+from benchmarks import display
 from benchmarks.isolation import isolated
-from benchmarks.large_graphs import KINDS
-from benchmarks.probes import Figures
-from benchmarks.results import write_json
-from benchmarks.targets import Verdict
+from benchmarks.measure import Verdict
+from benchmarks.models.large_graphs import KINDS
+from benchmarks.release import RELEASED_ENGINE, with_engine
+from benchmarks.suites.scaling import probes
+from benchmarks.suites.scaling.probes import Figures
 
 MB = 2**20
 # Ten times the nodes may take fifteen times the time and memory.
 GROWTH_SLACK = 1.5
-HUGE_NODES = 100_000
-HUGE_MEMORY = 2 * 10**9
+MOST_MEMORY = 2 * 10**9
 SMALL_RATIO = 100
 IDLE_RATIO = 1.5
 OVERSHOOT_SECONDS = 1.0
@@ -32,6 +32,8 @@ class Check:
     probe: Callable[..., Figures]
     calls: list[tuple[Any, ...]]
     judge: Callable[..., tuple[bool, str]]
+    beside_released: bool = False
+    """Whether the released engine makes each call too. Its figures are under "released"."""
 
 
 def select(asked: Sequence[str], sizes: list[int], limit: float) -> list[Check]:
@@ -49,21 +51,22 @@ def select(asked: Sequence[str], sizes: list[int], limit: float) -> list[Check]:
     return [check for check in checks if not asked or names(check) & set(asked)]
 
 
-def main(checks: list[Check], out: Path) -> bool:
+def main(checks: list[Check], out: Path, jobs: int) -> bool:
     """Run and report. False if a probe crashed or gave a wrong model."""
     environment = display.environment()
     runs: dict[str, list[Figures]] = {check.name: [] for check in checks}
     calls = [(check, args) for check in checks for args in check.calls]
-    for check, args in display.track(calls, lambda call: call[0].name):
-        runs[check.name].append(isolated(check.probe, *args))
+    found = display.work_through(lambda call: _run(*call), calls, lambda call: call[0].name, jobs)
+    for (check, _), figures in zip(calls, found, strict=True):
+        runs[check.name].append(figures)
     verdicts = [verdict(check, runs[check.name]) for check in checks]
-    write_json(out, {"environment": environment, "targets": verdicts, "runs": runs})
+    display.write_json(out, {"environment": environment, "targets": verdicts, "runs": runs})
     if (phases := _table(runs)).row_count:
         display.show(phases)
     for judged in verdicts:
         display.show_verdict(judged.target, judged.met, judged.evidence)
     display.console.print(f"Wrote {out}", soft_wrap=True)
-    return not any(_fault(figures) for found in runs.values() for figures in found)
+    return not any(_fault(figures) for figures in found)
 
 
 def verdict(check: Check, runs: list[Figures]) -> Verdict:
@@ -74,7 +77,10 @@ def verdict(check: Check, runs: list[Figures]) -> Verdict:
 
 def _checks(sizes: list[int], limit: float) -> list[Check]:
     bound = GROWTH_SLACK * sizes[-1] / sizes[0]
-    growth = f"{sizes[0]:,} to {sizes[-1]:,} nodes in at most {bound:g} times the time and memory"
+    growth = (
+        f"{sizes[0]:,} to {sizes[-1]:,} nodes in at most {bound:g} times the time and memory, "
+        f"ending under {MOST_MEMORY / 1e9:g} GB and in no more memory than the released engine"
+    )
     return [
         *(
             Check(
@@ -83,15 +89,9 @@ def _checks(sizes: list[int], limit: float) -> list[Check]:
                 probes.sized,
                 [(kind, size) for size in sizes],
                 partial(_growth, bound),
+                beside_released=True,
             )
             for kind in KINDS
-        ),
-        Check(
-            "huge",
-            f"{HUGE_NODES:,} nodes in under {HUGE_MEMORY / 1e9:g} GB",
-            probes.sized,
-            [("residual", HUGE_NODES)],
-            _huge,
         ),
         Check(
             "small",
@@ -137,6 +137,13 @@ def _checks(sizes: list[int], limit: float) -> list[Check]:
     ]
 
 
+def _run(check: Check, args: tuple[Any, ...]) -> Figures:
+    figures = isolated(check.probe, *args)
+    if check.beside_released:
+        figures["released"] = isolated(with_engine, RELEASED_ENGINE, check.probe, *args)
+    return figures
+
+
 def _fault(figures: Figures) -> str:
     if "error" in figures:
         return f"CRASHED, {figures['error']}"
@@ -152,12 +159,13 @@ def _growth(bound: float, *runs: Figures) -> tuple[bool, str]:
     early = sorted({run["stop_reason"] for run in runs} - {"saturated"})
     evidence = f"time ×{time:.1f}, memory ×{memory:.1f}"
     evidence += f", stopped by {', '.join(early)}" if early else ""
-    return max(time, memory) <= bound and not early, evidence
-
-
-def _huge(run: Figures) -> tuple[bool, str]:
-    evidence = f"{run['memory'] / MB:,.0f} MiB, {run['seconds']:.1f} s, {run['stop_reason']}"
-    return run["memory"] < HUGE_MEMORY, evidence
+    released = last["released"]
+    if fault := _fault(released):
+        return False, f"{evidence}; the released engine {fault}"
+    shares = (last[figure] / max(released[figure], 1e-9) for figure in ("seconds", "memory"))
+    evidence += "; {:.2f} of the released engine's time and {:.2f} of its memory".format(*shares)
+    is_small = last["memory"] <= min(released["memory"], MOST_MEMORY)
+    return max(time, memory) <= bound and is_small and not early, evidence
 
 
 def _ratio(bound: float, run: Figures) -> tuple[bool, str]:
@@ -189,7 +197,13 @@ def _interrupted(run: Figures) -> tuple[bool, str]:
 
 
 def _table(runs: dict[str, list[Figures]]) -> Table:
-    rows = [(name, run) for name, found in runs.items() for run in found if "phases" in run]
+    rows = [
+        (label, side)
+        for name, found in runs.items()
+        for run in found
+        for label, side in ((name, run), ("  released", run.get("released", {})))
+        if "phases" in side
+    ]
     phases = list(dict.fromkeys(phase for _, run in rows for phase in run["phases"]))
     result = display.table(
         "Time, memory and seconds per phase",

@@ -1,17 +1,20 @@
 """The permute benchmark: every contender on every row, side by side in one run."""
 
-import gc
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
-from benchmarks import contenders, display, models, summary, tables
-from benchmarks.contenders import Case, add_times, compete
-from benchmarks.measure import Outcome, describe
-from benchmarks.results import RowResult, write_json
-from benchmarks.targets import MEAN_RATIO, verdicts
+from benchmarks import display, models
+from benchmarks.isolation import CrashError, forked
+from benchmarks.measure import Outcome
+from benchmarks.release import require_released_engine
+from benchmarks.suites.permutes import contenders, summary, tables
+from benchmarks.suites.permutes.contenders import Case, compete
+from benchmarks.suites.permutes.results import RowResult
+from benchmarks.suites.permutes.targets import TIMED_SUITES, verdicts
 
-_GROUPS = {"executorch": contenders.PIPELINES}
+_GROUPS = {"executorch": contenders.PIPELINES, "released": contenders.RELEASED}
 
 
 def select_rows(suites: Sequence[str], patterns: Sequence[str]) -> list[tuple[str, models.Row]]:
@@ -32,30 +35,21 @@ def select_rows(suites: Sequence[str], patterns: Sequence[str]) -> list[tuple[st
 def select_contenders(asked: Sequence[str], peers: bool) -> list[str]:
     chosen = {name for word in asked or contenders.NAMES for name in _GROUPS.get(word, [word])}
     if unknown := sorted(chosen - set(contenders.NAMES)):
-        known = ", ".join([*contenders.NAMES, *_GROUPS])
+        known = ", ".join(dict.fromkeys([*contenders.NAMES, *_GROUPS]))
         raise ValueError(f"unknown contender {unknown[0]!r}; expected one of {known}")
-    return [n for n in contenders.NAMES if n in chosen and (peers or n not in contenders.PEERS)]
+    names = [n for n in contenders.NAMES if n in chosen and (peers or n not in contenders.PEERS)]
+    if set(names) & set(contenders.RELEASED):
+        require_released_engine()
+    return names
 
 
-def measure(rows: list[tuple[str, models.Row]], names: list[str], speed: bool) -> list[RowResult]:
-    compete(Case.of(models.WARM_UP), names)
-    results = []
-    for suite, row in display.track(rows, lambda item: " ".join(item[1])):
-        try:
-            case = Case.of(row)
-        except Exception as error:
-            outcomes = {"input": Outcome("crashed", note=describe(error))}
-        else:
-            # Otherwise a contender pays for collecting the heap of every library imported so far.
-            gc.collect()
-            gc.freeze()
-            outcomes = compete(case, names)
-            gc.unfreeze()
-            # The other suites are of graphs too small, or too unlike a model, to be worth timing.
-            if speed and suite in MEAN_RATIO:
-                add_times(row, outcomes)
-        results.append(RowResult(suite, *row, outcomes))
-    return results
+def measure(entry: tuple[str, models.Row], names: list[str], repeats: int) -> RowResult:
+    suite, row = entry
+    try:
+        case = forked(Case.of, row)
+    except CrashError as error:
+        return RowResult(suite, *row, {"input": Outcome("crashed", note=str(error))})
+    return RowResult(suite, *row, compete(case, names, repeats if suite in TIMED_SUITES else 0))
 
 
 def main(
@@ -64,15 +58,20 @@ def main(
     out: Path,
     earlier: list[RowResult] | None,
     brief: bool,
-    speed: bool,
+    repeats: int,
+    jobs: int,
 ) -> bool:
     """Run and report. False if one of our results is wrong or crashed."""
-    from benchmarks.plot import plot
+    from benchmarks.suites.permutes.plot import plot
 
     environment = display.environment()
-    results = measure(rows, names, speed)
+    for primer in models.PRIMERS if repeats else ():
+        # Exported now, and not by the first process that is timed.
+        forked(Case.of, primer)
+    work = partial(measure, names=names, repeats=repeats)
+    results = display.work_through(work, rows, lambda item: " ".join(item[1]), jobs)
     judged = list(verdicts(results))
-    write_json(out, {"environment": environment, "targets": judged, "rows": results})
+    display.write_json(out, {"environment": environment, "targets": judged, "rows": results})
     plot(results, out.with_suffix(".png"))
     shown = summary.summary(results)
     out.with_suffix(".md").write_text("\n".join(map(summary.markdown, shown)))

@@ -12,10 +12,9 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import display, models, ours
-from benchmarks.edge import aten_program
 from benchmarks.isolation import isolated
 from benchmarks.measure import QUANTIZED_TOLERANCE, describe, disagreement, geometric_mean
-from benchmarks.results import write_json
+from benchmarks.models.edge import aten_program
 
 BACKENDS = ("portable", "xnnpack")
 _MIN_RUNS = 3
@@ -76,12 +75,14 @@ def measure(name: str, backend: str, seconds: float) -> dict[str, Any]:
 def main(runs: list[tuple[str, str]], seconds: float, out: Path) -> bool:
     """Run and report. False if a rewritten program crashed or was wrong."""
     environment = display.environment()
-    rows = []
-    for name, backend in display.track(runs, " ".join):
-        found = isolated(measure, name, backend, seconds, timeout=3600)
+
+    def row(run: tuple[str, str]) -> dict[str, Any]:
+        found = isolated(measure, *run, seconds, timeout=3600)
         sides = {"plain": found, "rewritten": found} if "error" in found else found
-        rows.append({"name": name, "backend": backend, **sides})
-    write_json(out, {"environment": environment, "rows": rows})
+        return {"name": run[0], "backend": run[1], **sides}
+
+    rows = display.work_through(row, runs, " ".join)
+    display.write_json(out, {"environment": environment, "rows": rows})
 
     table = display.table(
         "Median latency on one thread",

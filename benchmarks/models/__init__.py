@@ -15,22 +15,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.export import ExportedProgram
 
-from benchmarks import matrix, sweep
-from benchmarks.architectures import (
+from benchmarks.models import matrix, sweep
+from benchmarks.models.architectures import (
     Example,
     from_segmentation,
     from_timm,
     from_torchvision,
     from_transformers,
 )
-from benchmarks.edge import FORMS, edge_program, quantize, to_nhwc
-from benchmarks.random_graphs import random_graph
-from benchmarks.weights import randomize
+from benchmarks.models.edge import FORMS, edge_program, quantize, to_nhwc
+from benchmarks.models.random_graphs import random_graph
+from benchmarks.models.weights import randomize
 
 __all__ = ["ROWS", "SUITES", "Row", "build", "edge_program", "load", "rows"]
 
 _HERE = Path(__file__).parent
-CACHE = _HERE.parent / ".cache" / "programs"
+CACHE = _HERE.parent.parent / ".cache" / "programs"
 SUITES = ("main", "matrix", "int8", "random", "sweep")
 INT8 = "_int8"
 
@@ -79,14 +79,21 @@ _RANDOM = {
     f"random_{steps}_{seed}": partial(random_graph, steps, seed)
     for steps, seed in ((30, 0), (30, 1), (100, 2), (100, 3), (300, 4))
 }
-# In no suite: contenders run on it once before anything is timed.
-WARM_UP = Row("warm_up", "native")
+PRIMERS = (Row("warm_up", "nhwc"), Row("random_30_0", "native"))
+"""Small graphs, in no timed suite, that a process has optimized before a primed call."""
+SWINS = {"swin_t", "swinv2_tiny"}
+ATTENTION = {
+    *SWINS,
+    *("mobilevit_xxs", "bert", "whisper_encoder", "edgenext_xx_small", "vit_tiny", "cait_xxs"),
+    *("xcit_nano", "pit_ti", "pvt_v2_b0", "levit_128s", "davit_tiny", "mobilevitv2_050"),
+    *("segformer", "audio_spectrogram", *sweep.SEQUENTIAL),
+}
 _BUILDERS: dict[str, Callable[[], Example]] = {
     **_MAIN,
     **_RANDOM,
     **sweep.CONVOLUTIONAL,
     **sweep.SEQUENTIAL,
-    WARM_UP.name: partial(random_graph, 8, 5),
+    "warm_up": partial(random_graph, 8, 5),
 }
 
 
@@ -156,7 +163,7 @@ def _fingerprint(name: str) -> str:
 
 @cache
 def _environment() -> str:
-    files = ("architectures", "cache", "edge", "matrix", "random_graphs", "weights")
+    files = ("architectures", "../cache", "edge", "matrix", "random_graphs", "weights")
     code = [ast.dump(ast.parse((_HERE / f"{file}.py").read_text())) for file in files]
     libraries = ("torch", "torchao", "torchvision", "timm", "transformers")
     return repr((code, [version(library) for library in libraries]))

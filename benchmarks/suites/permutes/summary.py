@@ -6,21 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from benchmarks import ratios, tables
 from benchmarks.display import table
 from benchmarks.measure import Counts
-from benchmarks.results import RowResult, by_suite
+from benchmarks.suites.permutes import ratios, tables
+from benchmarks.suites.permutes.results import RowResult, by_suite
+from benchmarks.suites.permutes.speed import STATES
 
 _TITLES = {
     "input": "Input",
     "ours": "`layout`",
     "ours+matmul": "`layout`, `matmul`",
     "greedy": "Greedy",
+    "released": "Released `layout`",
+    "released+matmul": "Released `layout`, `matmul`",
     "executorch": "ExecuTorch",
     "onnxruntime": "ONNX Runtime",
 }
 _RULE_SETS = ("ours", "ours+matmul")
-_STATES = ("cold", "warm")
 
 
 def summary(results: list[RowResult]) -> list[Table]:
@@ -34,6 +36,7 @@ def summary(results: list[RowResult]) -> list[Table]:
         effort(first),
         times(first),
         speed_ups(results),
+        over_released(results),
         tables.phases(first),
     ]
     return [content for content in found if content.row_count]
@@ -72,15 +75,11 @@ def effort(rows: list[RowResult]) -> Table:
         "matches": "Matches",
         "kept": "Nodes built or removed",
         "python_calls": "Python calls",
-        "python_calls_unindexed": "Without the index",
     }
     result = table(f"{rows[0].suite}: the search in all", ("Rules",), (*keys.values(), "Proved"))
     for name in _RULE_SETS:
         if found := [outcome.details for _, outcome in ratios.correct(rows, name)]:
-            sums = [
-                f"{sum(run[key] for run in found):,}" if all(key in run for run in found) else ""
-                for key in keys
-            ]
+            sums = [f"{sum(run[key] for run in found):,}" for key in keys]
             proved = sum(run["optimal"] for run in found)
             result.add_row(_TITLES[name], *sums, f"{proved} of {len(rows)}")
     return result
@@ -89,25 +88,37 @@ def effort(rows: list[RowResult]) -> Table:
 def times(rows: list[RowResult]) -> Table:
     names = [name for name in _contenders(rows) if name in (*_RULE_SETS, "executorch")]
     headers = ("E-nodes", *map(_TITLES.get, names))
-    result = table(f"{rows[0].suite}: CPU seconds, cold / warm", ("Row",), headers)
+    result = table(f"{rows[0].suite}: CPU seconds, {' / '.join(STATES)}", ("Row",), headers)
     for row in rows:
         outcomes = tables.side_by_side(row)
         taken = [outcomes[name].times if name in outcomes else {} for name in names]
         cells = [" / ".join(f"{own[state]:.2f}" for state in own) for own in taken]
-        if any(cells):
+        if any("warm" in own for own in taken):
             enodes = outcomes["ours"].details.get("enodes") if "ours" in outcomes else None
             result.add_row(row.label, f"{enodes:,}" if enodes else "", *cells)
     return result
 
 
 def speed_ups(results: list[RowResult]) -> Table:
-    columns = [(name, state) for name in _RULE_SETS for state in _STATES]
+    columns = [(name, state) for name in _RULE_SETS for state in STATES]
     headers = [f"{_TITLES[name]}: {state}" for name, state in columns]
     result = table("Times as fast as ExecuTorch, in the mean", ("Rows",), headers)
     for label, rows in _timed_groups(results):
         found = [ratios.speed_ups(rows, *column) for column in columns]
         if any(found):
             result.add_row(label, *(f"{ratios.mean(own):.2f}" if own else "" for own in found))
+    return result
+
+
+def over_released(results: list[RowResult]) -> Table:
+    title = "Times as fast as the released engine, with `layout` and `matmul`"
+    result = table(title, ("Model",), map(str.capitalize, STATES))
+    columns = [
+        ratios.by_model(ratios.speed_ups(results, "ours+matmul", state, "released+matmul"))
+        for state in STATES
+    ]
+    for model in columns[0]:
+        result.add_row(model, *(f"{column[model]:.2f}" for column in columns))
     return result
 
 

@@ -1,12 +1,12 @@
 """The results of a permute run, and their JSON form."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders import best_pipeline
 from benchmarks.measure import Counts, Outcome
+from benchmarks.suites.permutes.contenders import best_pipeline
 
 
 @dataclass
@@ -34,14 +34,9 @@ def by_suite(results: list[RowResult]) -> dict[str, list[RowResult]]:
     return {suite: [result for result in results if result.suite == suite] for suite in suites}
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content, indent=1, default=asdict) + "\n")
-
-
 def read_rows(path: Path) -> list[RowResult]:
     def outcome(fields: dict[str, Any]) -> Outcome:
-        counts = fields["counts"] and Counts(**{"moved_bytes": None} | fields["counts"])
+        counts = fields["counts"] and Counts(**fields["counts"])
         return Outcome(**fields | {"counts": counts})
 
     return [

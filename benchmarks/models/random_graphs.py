@@ -5,7 +5,7 @@ import random
 import torch
 from torch import nn
 
-from benchmarks.architectures import Example
+from benchmarks.models.architectures import Example
 
 # Distinct extents, and orders that are not their own inverses.
 _SHAPE = (2, 8, 6, 10)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.architectures import (
+from benchmarks.models.architectures import (
     from_segmentation,
     from_timm,
     from_torchvision,

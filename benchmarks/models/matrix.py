@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.architectures import Example
+from benchmarks.models.architectures import Example
 
 _FILE = "executorch/backends/transforms/test/test_to_contiguous_channels_last_pass.py"
 

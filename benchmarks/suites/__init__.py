@@ -1,0 +1,1 @@
+"""What is measured: permutes and speed, scaling, and latency."""
