@@ -1,4 +1,4 @@
-"""The examples in the manual run, and its links lead somewhere."""
+"""The examples in the manual run, and its links and paths lead somewhere."""
 
 import re
 from pathlib import Path
@@ -28,3 +28,20 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#\s]+)", BLOCK.sub("", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_headings(page):
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+    links = re.findall(r"\]\((?!https?:)([^)#\s]*)#([^)\s]+)", page.read_text())
+    assert [link for link in links if link[1] not in anchors(page.parent / (link[0] or page))] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_paths_in_the_repository_exist(page):
+    folders = "rewrite_engine|rules|frontends|tests|benchmarks|docs"
+    paths = re.findall(rf"[` ]((?:{folders})/[\w./]*[\w/])", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
