@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rewrite_engine.api.checking import check as check
     from rewrite_engine.api.explaining import explain as explain
+    from rewrite_engine.api.matches import matches as matches
     from rewrite_engine.api.optimizing import Result as Result
     from rewrite_engine.api.optimizing import optimize as optimize
     from rewrite_engine.errors import ModelError as ModelError
@@ -36,6 +37,7 @@ _NAMES = {
     "api.optimizing": ["Result", "optimize"],
     "api.checking": ["check"],
     "api.explaining": ["explain"],
+    "api.matches": ["matches"],
     "errors": ["ModelError", "OptionError", "RewriteError", "RuleError", "VerificationError"],
     "frontends.pytorch.by_example": ["rule_from_example"],
     "frontends.pytorch.chains": ["walk_back"],

@@ -1,9 +1,10 @@
 """Checking rules and declarations against the IR's schemas, as they are loaded."""
 
+import contextlib
 import copy
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rewrite_engine.errors import Location, RuleError
@@ -124,11 +125,7 @@ class Checker:
             op=tuple([self.op_name(op, pattern.location) for op in spellings]),
             args=self._pattern(pattern.args, reused),
             kwargs={key: self._pattern(value, reused) for key, value in pattern.kwargs.items()},
-            properties={
-                key: self.functions[key].function
-                for key in pattern.kwargs
-                if self._is_property(key)
-            },
+            properties=properties(pattern.kwargs, self.functions),
             is_open=pattern.is_open or pattern.name in reused,
         )
         if checked.repeat:
@@ -170,16 +167,6 @@ class Checker:
             message = f"`{call.spelling}` is an op, and also a function that {home} registers"
             raise RuleError(f"{message}; give the function another name", call.location)
         _check_call(call)
-
-    def _is_property(self, name: str) -> bool:
-        """Whether a registered function can be asked about an op alone."""
-        if name not in self.functions or self.functions[name].is_relation:
-            return False
-        try:
-            _check_call(Call(self.functions[name].function, None))
-        except RuleError:
-            return False
-        return True
 
     def _refuse_op(self, part: Any) -> None:
         """Python's `len`, `max` and `abs` are ops' names too, and an op is always true."""
@@ -293,6 +280,17 @@ def _reused_ops(rule: Rule) -> set[str]:
             message = f"`{use.op.name}` may be skipped, and then there is no op to build again"
             raise RuleError(message, use.location)
     return {use.op.name for use in uses}
+
+
+def properties(keywords: Iterable[str], functions: Functions = FUNCTIONS) -> dict[str, Any]:
+    """The functions of these names that can be asked about an op alone."""
+    found = {}
+    for name in keywords:
+        if name in functions and not functions[name].is_relation:
+            with contextlib.suppress(RuleError):
+                _check_call(Call(functions[name].function, None))
+                found[name] = functions[name].function
+    return found
 
 
 def _check_call(call: Call) -> None:

@@ -12,11 +12,12 @@ import unification
 
 from rewrite_engine.ir.dialect import Dialect, IllTyped
 from rewrite_engine.ir.terms import Op, Term
+from rewrite_engine.language.logic import bind_all
 from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, Star, Var
 from rewrite_engine.language.patterns import names as names_in
 from rewrite_engine.language.patterns import normalised as as_tuples
 from rewrite_engine.language.rule import Description, RuleSet
-from rewrite_engine.language.unify import Bindings, identity, unify
+from rewrite_engine.language.unify import Bindings, identity
 
 MAX_ANSWERS = 256
 """A relation may have endless answers; this many are taken."""
@@ -245,7 +246,7 @@ def _conditions(description: Description) -> tuple[Bindings, Solver]:
 
 def _let(clause: Let) -> Solver:
     value = evaluator(clause.value)
-    return lambda bindings, context: unify(clause.pattern, value(bindings, context), bindings)
+    return lambda bindings, context: bind_all(clause.pattern, value(bindings, context), bindings)
 
 
 @functools.lru_cache(maxsize=1 << 10)

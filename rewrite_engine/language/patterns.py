@@ -5,11 +5,12 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, Self
 
-from unification import isvar
+import unification
 
 from rewrite_engine.errors import Location, RuleError
 from rewrite_engine.ir.terms import Value
@@ -27,7 +28,8 @@ _PRECEDENCE = [
 ]
 
 
-@dataclass(frozen=True)
+@unification.Var.register
+@dataclass(frozen=True, eq=False)
 class Var:
     """A logic variable, for a tensor or a parameter alike. `Var("_")` matches and binds nothing.
 
@@ -36,12 +38,12 @@ class Var:
 
     name: str
     _: KW_ONLY
-    shape: Sequence[int | None] | None = field(default=None, compare=False)
-    dtype: object = field(default=None, compare=False)
-    constant: bool | None = field(default=None, compare=False)
-    value: object = field(default=None, compare=False)
-    where: Callable[[Any], object] | None = field(default=None, compare=False)
-    location: Location | None = field(default=None, compare=False, repr=False)
+    shape: Sequence[int | None] | None = None
+    dtype: object = None
+    constant: bool | None = None
+    value: object = None
+    where: Callable[[Any], object] | None = None
+    location: Location | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -51,14 +53,29 @@ class Var:
         if self.where is not None and not callable(self.where):
             raise RuleError(f"`where` of `{self.name}` must be a function, not {self.where!r}")
 
+    @functools.cached_property
+    def token(self) -> Any:
+        """As in `unification`, whose `var("x")` is the same variable as `Var("x")`."""
+        return self.name
+
+    def __eq__(self, other: Any) -> bool:
+        return type(other) in (Var, unification.Var) and self.token == other.token
+
+    def __hash__(self) -> int:
+        return hash((unification.Var, self.token))
+
     def __iter__(self) -> Iterator[Star]:
         """Lets `*xs` stand for any number of items, as it does in a rule file."""
         yield Star(self)
 
     @functools.cached_property
     def is_constrained(self) -> bool:
-        constraints = (self.shape, self.dtype, self.constant, self.value, self.where)
-        return any(constraint is not None for constraint in constraints)
+        return bool(self.constraints)
+
+    @property
+    def constraints(self) -> dict[str, Any]:
+        keys = ("shape", "dtype", "constant", "value", "where")
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
 
     def admits(self, found: Any) -> bool:
         if self.value is not None:
@@ -172,6 +189,9 @@ class Each:
     items: Any
 
 
+COMPOUND = (OpPattern, Chain, Call, Let, Each)
+
+
 def variable_name(variable: Any) -> str:
     return variable if isinstance(variable, str) else str(normalised(variable).name)
 
@@ -180,7 +200,16 @@ def normalised(value: Any) -> Any:
     """Lists as tuples, and `unification`'s variables as ours."""
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return tuple([normalised(item) for item in value])
-    return Var(str(value.token)) if type(value).__name__ == "Var" and isvar(value) else value
+    if type(value) is not unification.Var:
+        return value
+    variable = Var(str(value.token))
+    vars(variable)["token"] = value.token
+    return variable
+
+
+def listed(value: Any) -> tuple[Any, ...]:
+    value = normalised(value)
+    return value if isinstance(value, tuple) else (value,)
 
 
 def call_with_bindings(function: Callable[..., Any], bound: Sequence[str]) -> Call:
@@ -229,6 +258,25 @@ def parts(expression: Any) -> tuple[Any, ...]:
     return ()
 
 
+def with_parts(expression: Any, new: tuple[Any, ...]) -> Any:
+    """The inverse of `parts`."""
+    match expression:
+        case Star() | Let():
+            return type(expression)(*new)
+        case OpPattern() | Call():
+            rebuilt, items = copy.copy(expression), iter(new)
+            if reuses_op(rebuilt):
+                vars(rebuilt)["op"] = next(items)
+            rebuilt.args = tuple(itertools.islice(items, len(expression.args)))
+            rebuilt.kwargs = dict(zip(expression.kwargs, items, strict=True))
+            return rebuilt
+        case Chain(_, steps, name):
+            return Chain(new[0], steps, name)
+        case Each(_, variable):
+            return Each(new[0], variable, new[1])
+    return new if type(expression) is tuple else expression
+
+
 def walk(expression: Any) -> Iterator[Any]:
     yield expression
     for part in parts(expression):
@@ -237,14 +285,7 @@ def walk(expression: Any) -> Iterator[Any]:
 
 def mapped(pattern: Any, change: Callable[[Any], Any]) -> Any:
     """The pattern with `change` applied to each of its parts, the innermost first."""
-    if type(pattern) is tuple:
-        pattern = tuple([mapped(item, change) for item in pattern])
-    elif isinstance(pattern, Star):
-        pattern = Star(mapped(pattern.item, change))
-    elif isinstance(pattern, OpPattern):
-        kwargs = {name: mapped(value, change) for name, value in pattern.kwargs.items()}
-        pattern = pattern.changed(args=mapped(pattern.args, change), kwargs=kwargs)
-    return change(pattern)
+    return change(with_parts(pattern, tuple([mapped(part, change) for part in parts(pattern)])))
 
 
 def reuses_op(part: Any) -> bool:
@@ -289,7 +330,7 @@ def show(expression: Any) -> str:
             ops = [f"{s.op or '_'}{'*' if s.repeat else '?' * s.optional}(" for s in steps]
             return f"{''.join(ops)}{show(base)}{')' * len(steps)}"
         case OpPattern(op=op):
-            ops = [o.name if isinstance(o, Var) else str(o) for o in _as_tuple(op)]
+            ops = [o.name if isinstance(o, Var) else str(o) for o in listed(op)]
             head = ops[0] if len(ops) == 1 else f"({' | '.join(ops)})"
             arguments = _shown_arguments(expression) + ["..."] * expression.is_open
             name = f" as {expression.name}" if expression.name else ""
@@ -308,10 +349,6 @@ def _operand(operand: Any, outer: str) -> str:
 def _binding(spelling: str) -> int:
     signs = spelling.replace("{}", " ").split()
     return next((i for i, level in enumerate(_PRECEDENCE) if set(signs) & level), len(_PRECEDENCE))
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _shown_arguments(call: Call | OpPattern) -> list[str]:

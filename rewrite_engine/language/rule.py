@@ -17,6 +17,7 @@ from rewrite_engine.language.patterns import (
     OpPattern,
     Var,
     call_with_bindings,
+    listed,
     mapped,
     names,
     normalised,
@@ -55,11 +56,11 @@ class Rule:
         self.location = location
         self.replace = replace
         self.two_way = two_way
-        self.roots = _listed(pattern)
-        self.given = _listed(given)
+        self.roots = listed(pattern)
+        self.given = listed(given)
         bound = names((self.roots, self.given))
         self._check_patterns()
-        self.clauses = tuple(self._clause(clause, bound) for clause in _listed(when))
+        self.clauses = tuple(self._clause(clause, bound) for clause in listed(when))
         self.output = self._output(output, bound)
         if two_way:
             self.reversed()
@@ -182,11 +183,6 @@ def _swapped(roots: tuple[Any, ...], outputs: tuple[Any, ...]) -> tuple[Any, Any
         return part
 
     return mapped(outputs, as_pattern), mapped(roots, as_output)
-
-
-def _listed(value: Any) -> tuple[Any, ...]:
-    value = normalised(value)
-    return value if isinstance(value, tuple) else (value,)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -1,12 +1,10 @@
-"""Unifying the arguments of a pattern with the arguments of an op."""
+"""`logic.equal`, compiled for the search: a pattern's arguments against values that are known."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import unification
-
 from rewrite_engine.ir.terms import INTEGERS, Value
-from rewrite_engine.language.patterns import WILDCARD, Star, Var, variables, walk
+from rewrite_engine.language.patterns import WILDCARD, Star, Var
 
 Bindings = dict[str, Any]
 
@@ -29,29 +27,6 @@ def identity(value: Any) -> Hashable:
     return type(value), *map(identity, value)
 
 
-class _Exact:
-    """A leaf that `unification` compares with `same`."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Exact) and same(self.value, other.value)
-
-    def __hash__(self) -> int:
-        return 0
-
-
-def _to_logic(term: Any) -> Any:
-    if isinstance(term, Var):
-        return unification.var() if term.name == WILDCARD else unification.var(term.name)
-    return tuple(map(_to_logic, term)) if type(term) is tuple else _Exact(term)
-
-
-def _from_logic(term: Any) -> Any:
-    return term.value if isinstance(term, _Exact) else tuple(map(_from_logic, term))
-
-
 def bind(variable: Var, value: Any, bindings: Bindings) -> Bindings | None:
     if variable.is_constrained and not variable.admits(value):
         return None
@@ -68,25 +43,7 @@ def unify(pattern: Any, value: Any, bindings: Bindings) -> list[Bindings]:
         return [] if (bound := bind(pattern, value, bindings)) is None else [bound]
     if type(pattern) is not tuple:
         return [bindings] if same(pattern, value) else []
-    if type(value) is not tuple:
-        return []
-    is_flat = tuple not in map(type, pattern)
-    if is_flat or any(isinstance(part, Star) or _is_constrained(part) for part in walk(pattern)):
-        return unify_items(pattern, value, bindings)
-    return _unify_structure(pattern, value, bindings)
-
-
-def _is_constrained(part: Any) -> bool:
-    return isinstance(part, Var) and part.is_constrained
-
-
-def _unify_structure(pattern: Any, value: Any, bindings: Bindings) -> list[Bindings]:
-    logic = {variable.name: unification.var(variable.name) for variable in variables(pattern)}
-    known = {logic[name]: _to_logic(bindings[name]) for name in logic if name in bindings}
-    found = unification.unify(_to_logic(pattern), _to_logic(value), known)
-    if found is False:
-        return []
-    return [bindings | {name: _from_logic(found[variable]) for name, variable in logic.items()}]
+    return unify_items(pattern, value, bindings) if type(value) is tuple else []
 
 
 def unify_items(
