@@ -1,7 +1,6 @@
 """The stages that each graph of a model goes through, and the report that is kept on the way."""
 
 import contextlib
-import functools
 import math
 import time
 from collections import Counter
@@ -13,17 +12,12 @@ from rewrite_engine.extract.extraction import extract
 from rewrite_engine.frontend import Frontend, Outcome, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.query import Query, compile_rule
+from rewrite_engine.language.query import queries
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.report.summary import Report, RuleReport
-from rewrite_engine.search.saturation import Saturated, saturate
-
-_compiled = functools.lru_cache(maxsize=4096)(compile_rule)
-
-
-def queries(rules: list[Rule]) -> list[Query]:
-    return [query for rule in rules for query in _compiled(rule)]
+from rewrite_engine.search.saturated import Saturated
+from rewrite_engine.search.saturation import saturate
 
 
 class Checkpoint(NamedTuple):
@@ -38,6 +32,8 @@ class Pipeline:
         self.limits = limits
         self.report = Report(rules={rule.name: RuleReport() for rule in rules.rules})
         self.egraphs: list[Saturated] = []
+        self.watched = ""
+        """The rule whose near misses the e-graphs keep."""
 
     def run(self, frontend: Frontend) -> Outcome:
         with frontend.opened(self.phase):
@@ -61,14 +57,22 @@ class Pipeline:
             start, left = time.monotonic(), self._seconds_left()
             with self.phase("saturate"):
                 halfway = start + left / 2
-                saturated = saturate(graph, queries(rules), context, self.limits, halfway, describe)
+                saturated = saturate(
+                    graph,
+                    queries(rules, self.watched),
+                    context,
+                    self.limits,
+                    halfway,
+                    describe,
+                    self.watched,
+                )
             with self.phase("extract"):
-                graph, is_optimal, gap, ran_out_of_time = extract(
+                graph, gap, ran_out_of_time = extract(
                     saturated, cost, self.rules.conversions, self.limits.rank, start + left
                 )
             self.egraphs.append(saturated)
             self._record(saturated, graph)
-            self._record_extraction(saturated, is_optimal, gap, ran_out_of_time)
+            self._record_extraction(saturated, gap, ran_out_of_time)
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
         with self.phase("emit"):
             return part.emit(graph, before, after)
@@ -96,7 +100,7 @@ class Pipeline:
         self, egraph: Saturated, result: Graph, cost: CostModel, describe: Callable[[int], str]
     ) -> tuple[float, float]:
         """What the graph that `egraph` began as costs, and what `result` does."""
-        before = [egraph.costs[egraph.nodes[index].signature] for index in egraph.given]
+        before = [cost(egraph.signatures[node.signature]) for node in egraph.given]
         is_same = result is egraph.graph
         after = before if is_same else [cost(result.signature(n)) for n in result.nodes]
         self.report.before.cost += math.fsum(before)
@@ -123,18 +127,16 @@ class Pipeline:
         early = [
             rule
             for rule in replacements
-            if not all(q.is_within(self.rules.conversions) for q in _compiled(rule))
+            if not all(q.is_within(self.rules.conversions) for q in queries([rule]))
         ]
         return [rules for rules in (early, equalities, replacements) if rules]
 
-    def _record_extraction(
-        self, saturated: Saturated, is_optimal: bool, gap: float, ran_out_of_time: bool
-    ) -> None:
+    def _record_extraction(self, saturated: Saturated, gap: float, ran_out_of_time: bool) -> None:
         report, is_whole = self.report, saturated.stop_reason is StopReason.SATURATED
         if ran_out_of_time:
             report.stop_reason = StopReason.TIME_LIMIT
         # The solver's bound says nothing of the graphs that an unfinished e-graph lacks.
-        report.optimal &= is_optimal and is_whole
+        report.optimal &= is_whole and not gap and not ran_out_of_time
         report.gap = max(report.gap, gap if is_whole else 1.0)
         report.extraction_gap = max(report.extraction_gap, gap)
 
@@ -149,7 +151,7 @@ class Pipeline:
             report.rules[name].matches += count if name in saturated.answered else 0
             report.rules[name].python_calls += saturated.calls[name]
         survivors = {(node.origin, node.op.name) for node in result.nodes}
-        for node, index in zip(saturated.graph.nodes, saturated.given, strict=True):
-            remover = saturated.removers.get(saturated.nodes[index].signature)
+        for node, given in zip(saturated.graph.nodes, saturated.given, strict=True):
+            remover = saturated.removers.get(given.signature)
             if remover and (node.origin, node.op.name) not in survivors:
                 report.rules[remover].kept += 1

@@ -45,7 +45,7 @@ def surface():
     called = {n: v for n, v in public.items() if n not in errors + received}
     report = rewrite_engine.optimize(captured(nchw, torch.randn(2, 3, 5, 4))).report
     fields = json.loads(report.to_json())
-    fields["rules"] = fields["rules"]["undo_permute"]
+    fields["rules"] = fields["rules"]["fuse_permutes"]
     return {
         "errors": errors,
         "names": rewrite_engine.__all__,

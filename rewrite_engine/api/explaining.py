@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from rewrite_engine.api.optimizing import optimize
+from rewrite_engine.api.frontends import frontend_for
+from rewrite_engine.api.optimizing import new_pipeline, run
 from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
 from rewrite_engine.errors import OptionError
 from rewrite_engine.extract.costs import CostFunction
-from rewrite_engine.frontend import Part
+from rewrite_engine.frontend import Options, Part
 from rewrite_engine.language.rule import did_you_mean
 from rewrite_engine.limits import Limits
 from rewrite_engine.report.explanation import Explanation, Subject, explain_rule
@@ -29,14 +30,16 @@ def explain(
     """
     if not isinstance(rule, str):
         raise OptionError(f"rule must be the name of a rule, not {rule!r}")
-    result = optimize(model, example_inputs, rules=_holding(rule, rules), cost=cost, limits=limits)
+    pipeline = new_pipeline(_holding(rule, rules), cost, limits)
+    pipeline.watched = rule
+    result = run(frontend_for(model)(model, Options(example_inputs)), pipeline)
     subjects = {id(part.lowered.graph): _subject(part) for part in result._parts}
     # A graph's first e-graph holds it as it was lowered; those of its later passes follow.
     subject = next(iter(subjects.values()))
-    for saturated in result._pipeline.egraphs:
+    for saturated in pipeline.egraphs:
         subject = subjects.get(id(saturated.graph), subject)
         subject.egraphs.append(saturated)
-    return explain_rule(rule, result._pipeline, list(subjects.values()))
+    return explain_rule(rule, pipeline.rules, pipeline.report, list(subjects.values()))
 
 
 def _holding(name: str, rules: Rules) -> list[Any]:

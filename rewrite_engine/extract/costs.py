@@ -1,16 +1,20 @@
 """What a node costs: an estimate of its run time, in the time it takes to move one byte."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from rewrite_engine.errors import OptionError
 from rewrite_engine.ir.sizes import hint, product
 from rewrite_engine.ir.terms import OPAQUE, Signature, Term, Value
 from rewrite_engine.language.evaluate import Context, Declined
 from rewrite_engine.language.matching import Fit, Matched, op_fits, site_matcher
+from rewrite_engine.language.patterns import Call, Var, variables, walk
 from rewrite_engine.language.query import Query
+from rewrite_engine.layouts.spelling import SPELLED_WITH
 
+F = TypeVar("F")
 CostFunction = Callable[[Term], float | None]
 _Match = Callable[[Matched], list[Fit]] | None
 
@@ -22,6 +26,13 @@ def kernel_cost(read: float, written: float, operations: float) -> float:
     return NODE_CHARGE + read + written + OPERATION_CHARGE * operations
 
 
+def ignores_axes(function: F) -> F:
+    """Marks a function that says the same of a value in all its layouts."""
+    function.ignores_axes = True  # type: ignore[attr-defined]
+    return function
+
+
+@ignores_axes
 def elements(value: Value) -> int:
     return sum([hint(product(item.shape)) for item in value.type.items or (value.type,)])
 
@@ -43,6 +54,16 @@ class CostModel:
         self.custom = custom
         self._by_op: dict[tuple[str, str], list[tuple[Query, _Match]]] = {}
         self._known: dict[Signature, float] = {}
+        # A line that only forbids cannot make a conversion cheaper than the others say.
+        by_size = [query for query in self.declared if not _minds_axes(query, context)]
+        others = [query for query in self.declared if query not in by_size]
+        self.has_floors = custom is None and all(q.rule.output == math.inf for q in others)
+        """Whether `floor` knows anything."""
+        self._by_size = CostModel(by_size[::-1], context, None) if others else None
+
+    def floor(self, conversion: Signature) -> float:
+        """The least that a view, or a permute, of so many such elements can cost."""
+        return (self._by_size or self)(conversion) if self.has_floors else 0.0
 
     def __call__(self, signature: Signature) -> float:
         if signature.type.constant or signature.op.variant == OPAQUE:
@@ -84,13 +105,30 @@ class CostModel:
     def _declared_price(self, query: Query, match: _Match, signature: Signature) -> Any:
         if match is None:
             return query.rule.output
-        for matched, _ in match(Matched(signature, query.sites[0].holder)):
+        for matched, _ in match(Matched(signature, query.sites[0].owner)):
             for bindings in query.solve(matched, self.context):
                 try:
                     return query.output(bindings, self.context)
                 except Declined:
                     continue
         return None
+
+
+def _minds_axes(query: Query, context: Context) -> bool:
+    """Whether the line may price two views, or two permutes, of one value differently."""
+    site = query.sites[0]
+    if not any(op_fits(site, op, context) for op in SPELLED_WITH):
+        return False
+    pattern, expressions = site.pattern, (query.rule.output, *query.rule.clauses)
+    if site.plain_args is None or pattern.kwargs:
+        return True
+    calls = [part for part in walk(expressions) if isinstance(part, Call)]
+    blind = sum(
+        len(variables(call))
+        for call in calls
+        if hasattr(call.function, "ignores_axes") and type(call.args[0]) is Var
+    )
+    return blind < len(variables(expressions))
 
 
 def _is_flat_rate(query: Query) -> bool:

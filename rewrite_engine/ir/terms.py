@@ -76,6 +76,8 @@ OPERAND = _Operand()
 
 MOVED = "moved"
 """The note on an op that a rule has derived and need not derive from again."""
+RESHAPED = "reshaped"
+"""A second note, on such an op that has had its shape changed too."""
 
 
 class Op:
@@ -118,7 +120,7 @@ class Op:
         """Equal for ops that are one and the same outside the search."""
         if MOVED not in self.notes:
             return self._key
-        return *self._key[:3], tuple([note for note in self.notes if note != MOVED])
+        return *self._key[:3], tuple([note for note in self.notes if note not in (MOVED, RESHAPED)])
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The parameters, with `operands` in the places of the tensors."""

@@ -11,6 +11,7 @@ from rewrite_engine.errors import Location, RuleError
 from rewrite_engine.ir.dialect import REQUIRED, Dialect, Parameter
 from rewrite_engine.language.evaluate import ANY_TENSOR, DESCRIBED
 from rewrite_engine.language.patterns import (
+    WILDCARD,
     Call,
     Chain,
     Goal,
@@ -27,6 +28,7 @@ from rewrite_engine.language.registry import BUILT_IN, FUNCTIONS, ROLES, USERS, 
 from rewrite_engine.language.rule import Description, Rule, RuleSet, always_bound, did_you_mean
 
 SINGLE_USER = "single_user"
+REARRANGE, INDEX_MAP = "rearrange", "index_map"
 
 _COMMON_DTYPES = {"bool", "uint8", "int8", "int16", "int32", "int64"}
 _COMMON_DTYPES |= {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
@@ -118,6 +120,12 @@ class Checker:
         if reuses_op(pattern):
             message = f"the variable `{pattern.op.name}` cannot be the op of a pattern"
             raise RuleError(f"{message}; name ops or a family, and bind the match")
+        if (
+            isinstance(pattern.op, str)
+            and pattern.op == REARRANGE
+            and not self.is_family(REARRANGE)
+        ):
+            return self._rearrangement(pattern, reused)
         if pattern.op == ():
             raise RuleError("a pattern names no op")
         spellings = pattern.op if isinstance(pattern.op, tuple) else (pattern.op,)
@@ -136,6 +144,20 @@ class Checker:
         if Star in map(type, pattern.kwargs.values()):
             raise RuleError("`*` belongs in a list", pattern.location)
         return checked
+
+    def _rearrangement(self, pattern: OpPattern, reused: set[str]) -> OpPattern:
+        """`rearrange(x, m)` means `permute(view?(x, _), _)`, where `m` is the permute's map."""
+        if len(pattern.args) != 2 or pattern.kwargs or pattern.repeat or pattern.name in reused:
+            raise RuleError(f"write `{REARRANGE}(x, m)`: a tensor and a map", pattern.location)
+        x, m = self._pattern(pattern.args, reused)
+        viewed = OpPattern(("view",), x, Var(WILDCARD)).changed(repeat="?")
+        return pattern.changed(
+            op=("permute",),
+            args=(viewed, Var(WILDCARD)),
+            kwargs={INDEX_MAP: m},
+            properties={INDEX_MAP: BUILT_IN[INDEX_MAP].function},
+            takes_any_shape=True,
+        )
 
     def expression(self, expressions: tuple[Any, ...]) -> None:
         """Checks outputs and conditions."""

@@ -65,7 +65,6 @@ def op_fits(site: Site, op: Op, context: Context) -> bool:
 
 
 def match_site(site: Site, term: Matched, context: Context) -> list[Fit]:
-    """`term` must have the site's `holder` as its owner."""
     return site_matcher(site, term.op, context)(term)
 
 
@@ -114,7 +113,18 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
     has_star = Star in map(type, pattern.args)
     mentions_all = plain is not None and len(plain) == len(op.params)
 
+    # A property that must have one value is the quickest test there is.
+    tests = [(f, v) for n, f in properties.items() if f and type(v := pattern.kwargs[n]) is bool]
+    keywords = [
+        item
+        for item in pattern.kwargs.items()
+        if item[0] not in properties or type(item[1]) is not bool
+    ]
+
     def match(term: Term) -> list[Bindings]:
+        for test, wanted in tests:
+            if test(term) is not wanted:
+                return []
         if names is not None:
             found = [dict(zip(names, term.arguments.values()))]  # noqa: B905 (a keyword is slow)
         elif has_star:
@@ -124,7 +134,7 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
         is_complete = pattern.is_open or (mentions_all and not term.op.notes)
         if not is_complete and unmentioned(site, term, context):
             return []
-        for name, wanted in pattern.kwargs.items():
+        for name, wanted in keywords:
             if entry := properties.get(name):
                 value = entry(term)
             else:
@@ -232,7 +242,7 @@ def _links(site: Site, bindings: Bindings) -> Links | None:
 def _may_be_one(a: Any, b: Any) -> bool:
     """Parameters must be the same; whether tensors are is the e-graph's business."""
     if isinstance(a, Value) or isinstance(b, Value):
-        return isinstance(a, Value) and isinstance(b, Value)
+        return isinstance(a, Value) and isinstance(b, Value) and a.shape == b.shape
     if type(a) is tuple and type(b) is tuple:
         return len(a) == len(b) and all(map(_may_be_one, a, b))
     return same(a, b)

@@ -120,6 +120,7 @@ class OpPattern:
         self.name: str | None = None
         self.repeat: Literal["", "?", "*"] = ""
         self.step: OpStep | None = None
+        self.takes_any_shape = False
         self.properties: dict[str, Callable[[Any], Any]] = {}
         """For the keywords that may be derived properties, their functions. Loading sets it."""
         self.location: Location | None = None

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from rewrite_engine.language.patterns import (
     Var,
     mapped,
     names,
+    parts,
     variables,
     walk,
 )
@@ -52,14 +53,36 @@ class Site:
     """Variables whose values the rest of the rule needs."""
     borrowed: tuple[str, ...] = ()
     """Those that, if they are tensors, another site supplies or nothing needs."""
-    holder: str = ""
-    """The name by which an output refers to this op's operands."""
     plain_args: tuple[str, ...] | None = None
     """The positional arguments, if all are bare variables."""
 
     @functools.cached_property
     def solve(self) -> Solver:
         return solver(self.clauses)
+
+    @functools.cached_property
+    def kind(self) -> Hashable:
+        """Equal for sites that match the same e-nodes in the same ways, whatever their names."""
+        pattern, numbers = self.pattern, {self.owner: 0}
+        outline = _outline((pattern.args, (*pattern.kwargs.items(),), (*self.clauses,)), numbers)
+        shared = self.linked, self.nested, itertools.chain(*self.twins)
+        wiring = [tuple([numbers[name] for name in own]) for own in shared]
+        flags = pattern.is_open, pattern.takes_any_shape, self.is_repeated, self.needs_single_user
+        functions = id(pattern.step), *map(id, pattern.properties.values())
+        return pattern.op, outline, *wiring, flags, functions
+
+
+def _outline(part: Any, numbers: dict[str, int]) -> Hashable:
+    if isinstance(part, Var):
+        constraints = part.shape, part.dtype, part.constant, part.value, part.where
+        number = part.name == WILDCARD or str(numbers.setdefault(part.name, len(numbers)))
+        return number, *map(id, constraints)
+    if type(part) in (bool, int, float, str, type(None)):
+        return repr(part)
+    if type(part) not in (tuple, Star, Let, Call):
+        return (id(part),)  # Two objects may print alike, and yet a function may tell them apart.
+    head = (id(part.function), *part.kwargs) if type(part) is Call else type(part)
+    return head, *[_outline(inner, numbers) for inner in parts(part)]
 
 
 @dataclass(eq=False)
@@ -88,14 +111,36 @@ class Query:
         return all(site.pattern.op and ops.issuperset(site.pattern.op) for site in self.sites)
 
 
-def compile_rule(rule: Rule) -> list[Query]:
-    """One query for each way of taking the rule's optional and repeated steps."""
+def compile_rule(rule: Rule, has_views: bool = True, is_watched: bool = False) -> list[Query]:
+    """One query for each way of taking the rule's optional and repeated steps.
+
+    An e-graph that is searched for rearrangements has no view before them to step over.
+    A watched rule's conditions wait for whole matches, so that a miss can be put down to them.
+    """
     fresh = (f"#{number}" for number in itertools.count())
+    patterns = rule.roots, rule.given
+    patterns = patterns if has_views else mapped(patterns, _without_view)
     queries = []
-    for (roots, given), aliases in _unroll((rule.roots, rule.given), fresh, rule):
+    for (roots, given), aliases in _unroll(patterns, fresh, rule):
         if any(isinstance(p, OpPattern) for p in roots + given) and Var(WILDCARD) not in roots:
-            queries.append(_flatten(rule, roots, given, aliases, fresh))
+            queries.append(_flatten(rule, roots, given, aliases, fresh, is_watched))
     return queries
+
+
+@functools.lru_cache(maxsize=4096)
+def _searched_for(rule: Rule, is_watched: bool) -> list[Query]:
+    return compile_rule(rule, has_views=False, is_watched=is_watched)
+
+
+def queries(rules: Iterable[Rule], watched: str = "") -> list[Query]:
+    """What the search looks for."""
+    return [query for rule in rules for query in _searched_for(rule, rule.name == watched)]
+
+
+def _without_view(part: Any) -> Any:
+    if isinstance(part, OpPattern) and part.takes_any_shape:
+        return part.changed(args=(part.args[0].args[0], *part.args[1:]))
+    return part
 
 
 Variant = tuple[Any, list[Let]]
@@ -170,7 +215,9 @@ def _unroll_chain(chain: Chain, fresh: Iterator[str], rule: Rule) -> list[Varian
     return variants
 
 
-def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iterator[str]) -> Query:
+def _flatten(
+    rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iterator[str], is_watched: bool
+) -> Query:
     sites: list[Site] = []
     roots, given = _without_aliases((roots, given), aliases)
 
@@ -192,6 +239,7 @@ def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iter
 
     root_names = [root.name for root in link(roots)]
     link(given)
+    sites = _connected(sites)
     owners = [site.owner for site in sites]
     if len(set(owners)) < len(owners):
         raise rule.error("two ops of the pattern have one name")
@@ -199,9 +247,14 @@ def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iter
     occurrences = Counter(itertools.chain.from_iterable(own_names))
     # A variable of a skipped step keeps the value that another part of the pattern gives it.
     aliases = [a for a in aliases if a.value is not None or a.pattern.name not in occurrences]
-    clauses = aliases + _push_down(rule.clauses, sites, own_names)
+    clauses = [
+        *aliases,
+        *(rule.clauses if is_watched else _push_down(rule.clauses, sites, own_names)),
+    ]
     needed = {*names((rule.output, *clauses)), *(n for n in root_names if n not in owners)}
     earlier: set[str] = set()
+    firm = [site.pattern for site in sites if not site.pattern.takes_any_shape]
+    firmly_read = set(names(tuple([pattern.changed(name=None) for pattern in firm])))
     for site, own in zip(sites, own_names, strict=True):
         site.is_root = site.owner in root_names
         twinned = {name for name, _ in site.twins}
@@ -213,15 +266,27 @@ def _flatten(rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iter
             for n in dict.fromkeys(own + names(tuple(site.clauses)))
             if n not in site.nested and (n in needed or n in site.linked)
         )
-        site.borrowed = tuple([n for n in site.exported if n in earlier or n not in needed])
-        fresh_names = [n for n in site.exported if n not in site.borrowed]
-        is_named = site.owner in (*site.exported, *names(tuple(site.clauses)))
-        site.holder = site.owner if is_named else next(iter(fresh_names), "")
-        earlier.update(site.exported)
+        # Any other op that reads a tensor knows its shape better than a rearrangement does.
+        unsure = firmly_read.intersection(own if site.pattern.takes_any_shape else ())
+        site.borrowed = tuple(
+            [n for n in site.exported if n in earlier | unsure or n not in needed]
+        )
+        earlier.update(set(site.exported) - unsure)
         args = site.pattern.args
         if all(type(arg) is Var and not arg.is_constrained for arg in args):
             site.plain_args = tuple([arg.name for arg in args])
     return Query(rule, sites, root_names, clauses)
+
+
+def _connected(sites: list[Site]) -> list[Site]:
+    """In the order written, except that each comes after one that it shares a variable with."""
+    ordered: list[Site] = []
+    known: set[str] = set()
+    own = {site: {site.owner, *names(site.pattern)} for site in sites}
+    while own:
+        ordered.append(next((site for site in own if own[site] & known), next(iter(own))))
+        known |= own.pop(ordered[-1])
+    return ordered
 
 
 def _without_aliases(pattern: Any, aliases: list[Let]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rewrite_engine.ir.terms import OPAQUE, Op
-from rewrite_engine.search.saturation import Saturated
+from rewrite_engine.search.saturated import Saturated
 
 FORBIDDEN_COST = 1e30
 """Stands for an infinite cost, which JSON cannot hold."""
@@ -20,21 +20,25 @@ def egraph_json(egraphs: Sequence[Saturated]) -> str:
     for number, egraph in enumerate(egraphs):
         # The format names a child by any one e-node of its e-class.
         members: dict[int, str] = {}
+        # An e-class has many shapes. It is shown in the one that is returned, or else made.
+        for position in (*egraph.graph.outputs, *range(len(egraph.given))):
+            eclass, type = egraph.given[position].eclass, egraph.graph.nodes[position].type
+            class_data.setdefault(f"g{number}-c{eclass}", {"type": str(type)})
         for index, node in enumerate(egraph.nodes):
             members.setdefault(node.eclass, f"g{number}-n{index}")
         for index, node in enumerate(egraph.nodes):
-            signature, cost = egraph.signatures[node.signature], egraph.costs[node.signature]
+            cost = egraph.cost(signature := egraph.signatures[node.signature])
             eclass = f"g{number}-c{node.eclass}"
             nodes[f"g{number}-n{index}"] = {
                 "op": _label(signature.op),
                 "children": [members[child] for child in node.children],
                 "eclass": eclass,
                 "cost": cost if math.isfinite(cost) else FORBIDDEN_COST,
-                "subsumed": index in egraph.replaced,
+                "subsumed": node in egraph.replaced,
             }
             if eclass not in class_data:
                 class_data[eclass] = {"type": str(signature.type)}
-        outputs = [egraph.nodes[egraph.given[output]] for output in egraph.graph.outputs]
+        outputs = [egraph.given[output] for output in egraph.graph.outputs]
         roots += dict.fromkeys(f"g{number}-c{node.eclass}" for node in outputs)
     document = {"nodes": nodes, "root_eclasses": roots, "class_data": class_data}
     return json.dumps(document, allow_nan=False)

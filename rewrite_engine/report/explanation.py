@@ -2,21 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.ir.dialect import Dialect
+from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import OPAQUE, Graph, Signature, Term, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import Matched
-from rewrite_engine.language.query import Query
-from rewrite_engine.language.rule import Rule
+from rewrite_engine.language.query import Query, queries
+from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import StopReason
-from rewrite_engine.pipeline import Pipeline, queries
-from rewrite_engine.report.near_misses import Attempt, Retracer, wanted
-from rewrite_engine.search.saturation import Saturated
+from rewrite_engine.report.near_misses import Attempt, NearMisses, wanted
+from rewrite_engine.report.summary import Report
+from rewrite_engine.search.saturated import ENode, Match, Saturated
 
 _SHOWN = 3
 """Findings of one kind. The rest are counted."""
@@ -54,18 +54,19 @@ class _Finding(NamedTuple):
     lines: tuple[str, ...]
 
 
-def explain_rule(name: str, pipeline: Pipeline, subjects: Sequence[Subject]) -> Explanation:
-    """`pipeline` has already rewritten the subjects."""
-    rules = [rule for rule in pipeline.rules.rules if rule.name == name]
-    compiled, report = queries(rules), pipeline.report
+def explain_rule(
+    name: str, rule_set: RuleSet, report: Report, subjects: Sequence[Subject]
+) -> Explanation:
+    """The subjects have been rewritten with this rule watched."""
+    rules = [rule for rule in rule_set.rules if rule.name == name]
+    compiled = queries(rules, watched=name)
     tally = report.rules[name]
     best: dict[tuple[int, str], _Finding] = {}
     tried: set[Rule] = set()
     for number, subject in enumerate(subjects):
-        context = Context(pipeline.rules, subject.dialect)
-        cost = CostModel(queries(pipeline.rules.costs), context, pipeline.cost)
+        context = Context(rule_set, subject.dialect)
         for saturated in subject.egraphs:
-            inquiry = _Inquiry(saturated, subject, context, cost)
+            inquiry = _Inquiry(saturated, subject, context)
             tried.update(query.rule for query in compiled if inquiry.has_root(query))
             for finding in inquiry.findings(compiled):
                 rival = best.get((number, finding.node))
@@ -140,67 +141,61 @@ def _absent(compiled: Sequence[Query], subjects: Sequence[Subject]) -> list[str]
 
 
 class _Inquiry:
-    """Tries a rule at the nodes of one e-graph, and puts the attempts into words."""
+    """Puts the attempts of a rule at the nodes of one e-graph into words."""
 
-    def __init__(
-        self, saturated: Saturated, subject: Subject, context: Context, cost: CostModel
-    ) -> None:
+    def __init__(self, saturated: Saturated, subject: Subject, context: Context) -> None:
         self.saturated = saturated
         self.subject = subject
-        self.cost = cost
-        self.retracer = Retracer(saturated, context, self._name)
-        self.origins: dict[int, int] = {}
-        """By e-class. A value that rules made counts as the nearest one that it is made of."""
-        self.node_origins: dict[int, int] = {}
-        for node, index in zip(saturated.graph.nodes, saturated.given, strict=True):
-            self.origins.setdefault(saturated.nodes[index].eclass, node.origin)
-            self.node_origins.setdefault(index, node.origin)
-        reached = list(self.origins)
+        self.cost = saturated.cost
+        self.misses = misses = NearMisses(saturated, context, self._name)
+        self.origins: dict[Hashable, int] = {}
+        """By e-node, layout and e-class. A new one has that of the nearest that it is made of."""
+        for node, given in zip(saturated.graph.nodes, saturated.given, strict=True):
+            for key in (given, misses.result(given), given.eclass):
+                self.origins.setdefault(key, node.origin)
+        reached = list(dict.fromkeys(given.eclass for given in saturated.given))
         for eclass in reached:
-            for reader in self.retracer.readers[eclass]:
-                if (made := saturated.nodes[reader].eclass) not in self.origins:
-                    self.origins[made] = self.origins[eclass]
-                    reached.append(made)
+            for reader in misses.readers[eclass]:
+                if reader.eclass not in self.origins:
+                    self.origins[reader.eclass] = self.origins[eclass]
+                    reached.append(reader.eclass)
 
-    def _name(self, eclass: int) -> str:
-        return self.subject.describe(self.origins.get(eclass, 0))
+    def _name(self, eclass: int, shape: Shape) -> str:
+        return self.subject.describe(self.origins.get((eclass, shape), self.origins.get(eclass, 0)))
 
-    def _origin(self, index: int) -> int:
-        nearest = self.origins.get(self.saturated.nodes[index].eclass, 0)
-        return self.node_origins.get(index, nearest)
+    def _origin(self, node: ENode) -> int:
+        return self.origins.get(node, self.origins.get(node.eclass, 0))
 
     def has_root(self, query: Query) -> bool:
-        indices = range(len(self.saturated.nodes))
-        return any(self.retracer.has_op(query.sites[0], index) for index in indices)
+        return any(self.misses.has_op(query.sites[0], node) for node in self.misses.nodes)
 
     def findings(self, compiled: Sequence[Query]) -> Iterator[_Finding]:
         """At the model's own nodes and, if it matches at none, at those that rules made."""
         shortest_first = sorted(compiled, key=lambda query: len(query.sites))
         has_match = False
-        for index in range(len(self.saturated.nodes)):
-            is_given = index in self.node_origins
+        for node in self.misses.nodes:
+            is_given = node in self.misses.given
             if has_match and not is_given:
                 return
-            fitting = [q for q in shortest_first if self.retracer.has_op(q.sites[0], index)]
+            fitting = [q for q in shortest_first if self.misses.has_op(q.sites[0], node)]
             if not fitting:
                 continue
-            attempts = [self.retracer.best(query, index) for query in fitting]
+            attempts = [self.misses.best(query, node) for query in fitting]
             attempt = max(attempts, key=lambda attempt: (bool(attempt.outputs), attempt.progress))
-            is_match = bool(attempt.outputs)
+            match, is_match = attempt.match, bool(attempt.outputs)
             has_match |= is_match
-            is_near = is_given and 2 * len(attempt.nodes) > len(attempt.query.sites)
-            culprit = index if attempt.culprit is None else attempt.culprit
+            is_near = is_given and 2 * len(match.nodes) > len(match.query.sites)
             lines = self._costs(attempt) if is_match else self._miss(attempt)
-            source = _source(self.subject, self._origin(culprit))
-            lines += source or _source(self.subject, self._origin(index))
+            source = _source(self.subject, self._origin(attempt.culprit or node))
+            lines += source or _source(self.subject, self._origin(node))
             # The model's own nodes win ties.
             progress = attempt.progress + 2 * is_match + is_given / 1000
-            node = self.subject.describe(self._origin(index))
-            yield _Finding(progress, is_match, is_near, node, tuple(lines))
+            name = self.subject.describe(self._origin(node))
+            yield _Finding(progress, is_match, is_near, name, tuple(lines))
 
     def _miss(self, attempt: Attempt) -> list[str]:
         return [
-            f"matched   {len(attempt.nodes)} of {len(attempt.query.sites)} ops",
+            f"matched   {len(attempt.match.nodes)} of {len(attempt.match.query.sites)} ops",
             f"expected  {attempt.expected}",
             f"found     {attempt.found}",
         ]
@@ -213,10 +208,9 @@ class _Inquiry:
             if isinstance(value, Matched):
                 reused.add(value.owner)
             elif isinstance(value, Term) and id(value) not in built:
-                types = tuple([operand.type for operand in value.operands])
-                built[id(value)] = Signature(value.op, types, value.type)
+                built[id(value)] = value.signature()
                 pending += value.operands
-        removed, shared = self._removed(attempt, reused)
+        removed, shared = self._removed(attempt.match, reused)
         old, new = (math.fsum(map(self.cost, side)) for side in (removed, built.values()))
         lines = [
             f"removes   {self._bill(removed)}",
@@ -232,22 +226,21 @@ class _Inquiry:
             return [*lines, "so        both cost the same, and the model's own form wins a tie"]
         return [*lines, "so        it saves by itself; other rules may have saved as much or more"]
 
-    def _removed(self, attempt: Attempt, reused: set[str]) -> tuple[list[Signature], list[str]]:
+    def _removed(self, match: Match, reused: set[str]) -> tuple[list[Signature], list[str]]:
         """The matched ops that nothing would need any more, and the names of those shared."""
-        nodes, given = self.saturated.nodes, self.retracer.given
-        gone = [index for site, index in attempt.nodes.items() if site.is_root]
-        inner = [i for site, i in attempt.nodes.items() if site.owner not in reused]
+        misses, sites = self.misses, list(zip(match.query.sites, match.nodes, strict=True))
+        gone = [node for site, node in sites if site.is_root]
+        inner = [node for site, node in sites if site.owner not in reused]
         shared = []
-        for index in gone:
-            for operand in [i for i in inner if nodes[i].eclass in nodes[index].children]:
-                eclass = nodes[operand].eclass
-                readers = [i for i in self.retracer.readers[eclass] if i in given]
-                inside = sum(i in attempt.nodes.values() for i in readers)
-                if self.retracer.users.get(eclass, 0) > max(inside, 1):
-                    shared.append(self._name(eclass))
+        for node in gone:
+            for operand in [other for other in inner if other.eclass in node.children]:
+                made = misses.result(operand)
+                inside = sum(made in misses.operands(n) for n in {*match.nodes} & misses.given)
+                if misses.users.get(made, 0) > max(inside, 1):
+                    shared.append(self._name(*made))
                 elif operand not in gone:
                     gone.append(operand)
-        signatures = [self.saturated.signatures[nodes[index].signature] for index in gone]
+        signatures = [self.saturated.signatures[node.signature] for node in gone]
         return signatures, list(dict.fromkeys(shared))
 
     def _bill(self, signatures: Sequence[Signature]) -> str:

@@ -1,195 +1,191 @@
-"""Retracing a query over a finished e-graph, to learn how far it gets at a node and what stops it.
-
-The search itself is egglog's, which keeps no record of a failure.
-"""
+"""How far the search got with a rule at a node, and what stopped it there."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import OPAQUE, Term, Value
 from rewrite_engine.language.applying import RuleFailed, outputs
 from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
 from rewrite_engine.language.matching import Hole, Matched, match_arguments, op_fits, unmentioned
-from rewrite_engine.language.patterns import Call, Let, Star, Var, names, parts, show, walk
+from rewrite_engine.language.patterns import Call, Let, Star, Var, names, parts, show
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.unify import Bindings, same, unify
-from rewrite_engine.search.saturation import Saturated
+from rewrite_engine.search.saturated import ENode, Match, Saturated
 
-_MOST_TRIES = 2000
+_MOST_TRIES = 200
 """At one node. An e-class may hold many forms, and each site multiplies them."""
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """A match, whole or in part. It is whole if it has `outputs`."""
+class Attempt(NamedTuple):
+    """A match and what came of it: `outputs`, or else what was expected and found."""
 
-    query: Query
-    nodes: dict[Site, int] = field(default_factory=dict)
-    bindings: Bindings = field(default_factory=dict)
-    classes: dict[str, Any] = field(default_factory=dict)
-    """The bindings, with an e-class in the place of each tensor."""
-    progress: float = 0
+    match: Match
+    credit: float
+    """How much of the next step it took, from 0 to 1."""
     expected: str = ""
     found: str = ""
-    culprit: int | None = None
-    """The e-node at which the attempt failed."""
+    culprit: ENode | None = None
     outputs: tuple[Value, ...] = ()
 
-    def failed(self, expected: str, found: str, culprit: int | None, credit: float) -> "Attempt":
-        progress = self.progress + credit
-        return replace(self, expected=expected, found=found, culprit=culprit, progress=progress)
+    @property
+    def progress(self) -> float:
+        return len(self.match.nodes) + self.credit
 
 
-@dataclass(frozen=True)
-class _Class:
-    number: int
+class _Tensor(NamedTuple):
+    eclass: int
+    shape: Any
 
 
-class Retracer:
-    def __init__(self, saturated: Saturated, context: Context, name: Callable[[int], str]) -> None:
-        """`name` tells the reader which value an e-class is."""
+class NearMisses:
+    def __init__(
+        self, saturated: Saturated, context: Context, name: Callable[[int, Any], str]
+    ) -> None:
+        """`name` tells the reader which value an e-class in some shape is."""
         self.saturated = saturated
         self.context = context
         self.name = name
         self.given = set(saturated.given)
-        self.members: dict[int, list[int]] = defaultdict(list)
-        self.readers: dict[int, list[int]] = defaultdict(list)
-        for index, node in enumerate(saturated.nodes):
-            self.members[node.eclass].append(index)
+        self.matches: dict[tuple[Query, ENode], list[Match]] = defaultdict(list)
+        for match in saturated.watched:
+            self.matches[match.query, match.nodes[0]].append(match)
+        self.nodes = list(
+            dict.fromkeys([*saturated.given, *saturated.nodes, *[node for _, node in self.matches]])
+        )
+        self.members: dict[int, list[ENode]] = defaultdict(list)
+        self.readers: dict[int, list[ENode]] = defaultdict(list)
+        for node in self.nodes:
+            self.members[node.eclass].append(node)
             for child in dict.fromkeys(node.children):
-                self.readers[child].append(index)
+                self.readers[child].append(node)
         graph = saturated.graph
         self.users = {
-            saturated.nodes[index].eclass: len(users) + (position in graph.outputs)
-            for position, (index, users) in enumerate(
+            self.result(node): len(users) + (position in graph.outputs)
+            for position, (node, users) in enumerate(
                 zip(saturated.given, graph.users(), strict=True)
             )
         }
-        self._fits: dict[tuple[Site, int], tuple[Matched, list[Bindings]]] = {}
 
-    def has_op(self, site: Site, index: int) -> bool:
-        op = self.saturated.signatures[self.saturated.nodes[index].signature].op
+    def result(self, node: ENode) -> _Tensor:
+        return _Tensor(node.eclass, self.saturated.signatures[node.signature].type.shape)
+
+    def operands(self, node: ENode) -> list[_Tensor]:
+        shapes = [type.shape for type in self.saturated.signatures[node.signature].operands]
+        return list(map(_Tensor, node.children, shapes))
+
+    def has_op(self, site: Site, node: ENode) -> bool:
+        if site.pattern.takes_any_shape:
+            return node.signature in self.saturated.maps
+        op = self.saturated.signatures[node.signature].op
         return op.variant != OPAQUE and op_fits(site, op, self.context)
 
-    def best(self, query: Query, index: int) -> Attempt:
+    def best(self, query: Query, node: ENode) -> Attempt:
         """The attempt that gets furthest, of those that start at this e-node."""
-        best = Attempt(query, progress=-1)
-        attempts = self._at(Attempt(query), query.sites[0], index)
-        for _, attempt in zip(range(_MOST_TRIES), attempts, strict=False):
-            if attempt.outputs:
-                return attempt
-            best = attempt if attempt.progress > best.progress else best
-        return best
+        matches = self.matches.get((query, node)) or [Match(query, [], [], {})]
+        most = max(len(match.nodes) for match in matches)
+        attempts: list[Attempt] = []
+        for match in [match for match in matches if len(match.nodes) == most][:_MOST_TRIES]:
+            if most == len(query.sites):
+                attempts += self._conditions(match, match.bindings, query.clauses)
+            elif most:
+                attempts += self._next_site(match)
+            else:
+                attempts.append(self._misfit(match, node))
+        return max(attempts, key=lambda attempt: (bool(attempt.outputs), attempt.credit))
 
-    def _extend(self, attempt: Attempt) -> Iterator[Attempt]:
-        left = [site for site in attempt.query.sites if site not in attempt.nodes]
-        if not left:
-            yield from self._conditions(attempt, _clauses(attempt.query))
+    def _next_site(self, match: Match) -> Iterator[Attempt]:
+        site, known = match.query.sites[len(match.nodes)], self._known(match)
+        if isinstance(tensor := known.get(site.owner), _Tensor):
+            members = self.members[tensor.eclass]
+            makers = [node for node in members if self.result(node) == tensor]
+            yield from (self._misfit(match, node) for node in makers or members)
             return
-        for site in left:
-            if isinstance(known := attempt.classes.get(site.owner), _Class):
-                for index in self.members[known.number]:
-                    yield from self._at(attempt, site, index)
-                return
-        site, shared = next(
-            (site, shared)
-            for site in left
-            if (shared := [name for name in site.linked if name in attempt.classes])
-        )
-        tensors = [c for n in shared for c in walk(attempt.classes[n]) if isinstance(c, _Class)]
-        candidates = self.readers[tensors[0].number] if tensors else sorted(self.given)
-        yield attempt.failed(f"{wanted(site)} with the same `{shared[0]}`", "none", None, 0)
-        for index in candidates:
-            if self.has_op(site, index):
-                yield from self._at(attempt, site, index)
+        shared = [name for name in site.linked if name in known] or [site.owner]
+        yield Attempt(match, 0, f"{wanted(site)} with the same `{shared[0]}`", "none")
+        tensors = [t for name in shared for t in _leaves(known.get(name)) if isinstance(t, _Tensor)]
+        candidates = self.readers[tensors[0].eclass] if tensors else self.saturated.given
+        yield from (self._misfit(match, node) for node in candidates if self.has_op(site, node))
 
-    def _at(self, attempt: Attempt, site: Site, index: int) -> Iterator[Attempt]:
-        number, children, eclass = self.saturated.nodes[index]
-        signature = self.saturated.signatures[number]
-        if not self.has_op(site, index):
-            name = signature.op.name
-            found = f"`{signature.term()}`"
-            if signature.op.variant == OPAQUE:
-                kind = name if name in ("input", "weight") else "node that no rule may touch"
-                found = f"the {kind} {self.name(eclass)}"
-            yield attempt.failed(wanted(site), found, index, 0)
-            return
-        if (site, number) not in self._fits:
-            term = Matched(signature, site.owner)
-            self._fits[site, number] = term, match_arguments(site, term, self.context)
-        term, fits = self._fits[site, number]
-        if not fits:
-            yield attempt.failed(*_difference(site, term, self.context), index, 0.5)
-        elif site.needs_single_user and (users := self.users.get(eclass)) != 1:
+    def _known(self, match: Match) -> dict[str, Any]:
+        known: dict[str, Any] = {}
+        for node, fit in zip(match.nodes, match.fits, strict=True):
+            known = {name: self._identity(value, node) for name, value in fit.items()} | known
+        return known
+
+    def _identity(self, value: Any, node: ENode) -> Any:
+        if isinstance(value, Hole | Matched):
+            return self.operands(node)[value.index] if type(value) is Hole else self.result(node)
+        return tuple([self._identity(v, node) for v in value]) if type(value) is tuple else value
+
+    def _misfit(self, match: Match, node: ENode) -> Attempt:
+        """Why the search did not take this e-node for the match's next site."""
+        site = match.query.sites[len(match.nodes)]
+        term = Matched(self.saturated.signatures[node.signature], site.owner)
+        if term.op.variant == OPAQUE:
+            kind = term.name if term.name in ("input", "weight") else "node that no rule may touch"
+            return Attempt(
+                match, 0, wanted(site), f"the {kind} {self.name(*self.result(node))}", node
+            )
+        if not self.has_op(site, node):
+            return Attempt(match, 0, wanted(site), f"`{term}`", node)
+        if not (fits := match_arguments(site, term, self.context)):
+            return Attempt(match, 0.5, *_difference(site, term, self.context), node)
+        if site.needs_single_user and (users := self.users.get(self.result(node))) != 1:
             found = f"{users} users" if users else "a value that only rules have made"
-            yield attempt.failed(f"a single user of `{term.name}`", found, index, 0.75)
-        elif site.is_repeated and index not in self.given:
-            yield attempt.failed(f"{wanted(site)} in the model", "one that rules made", index, 0.5)
-        else:
-            for fit in fits:
-                joined = self._join(attempt, site, index, {**fit, site.owner: term}, children)
-                yield from [joined] if joined.expected else self._extend(joined)
+            return Attempt(match, 0.75, f"a single user of `{term.name}`", found, node)
+        if site.is_repeated and node not in self.given:
+            return Attempt(match, 0.5, f"{wanted(site)} in the model", "one that rules made", node)
+        misses = [self._disagreement(match, site, node, fit) for fit in fits]
+        return max(misses, key=lambda miss: miss.credit)
 
-    def _join(
-        self, attempt: Attempt, site: Site, index: int, fit: Bindings, children: tuple[int, ...]
-    ) -> Attempt:
-        def identity(value: Any) -> Any:
-            if isinstance(value, Hole):
-                return _Class(children[value.index])
-            if isinstance(value, Matched):
-                return _Class(self.saturated.nodes[index].eclass)
-            return tuple(map(identity, value)) if type(value) is tuple else value
-
-        originals = {alias: name for name, alias in site.twins}
-        classes = dict(attempt.classes)
+    def _disagreement(self, match: Match, site: Site, node: ENode, fit: Bindings) -> Attempt:
+        known, originals = self._known(match), {alias: name for name, alias in site.twins}
         for alias, value in fit.items():
-            name, now = originals.get(alias, alias), identity(value)
-            if name in site.nested and not isinstance(now, _Class):
-                inner = next(other for other in attempt.query.sites if other.owner == name)
-                return attempt.failed(wanted(inner), f"the literal `{value!r}`", index, 0.25)
-            if not same(before := classes.setdefault(name, now), now):
+            name, now = originals.get(alias, alias), self._identity(value, node)
+            if name in site.nested and not isinstance(now, _Tensor):
+                inner = next(other for other in match.query.sites if other.owner == name)
+                return Attempt(match, 0.25, wanted(inner), f"the literal `{value!r}`", node)
+            if not same(before := known.setdefault(name, now), now):
                 found = f"{self._shown(before)} and {self._shown(now)}"
-                return attempt.failed(f"the same `{name}` in both places", found, index, 0.75)
-        bindings = fit | attempt.bindings | {site.owner: fit[site.owner]}
-        nodes = attempt.nodes | {site: index}
-        return Attempt(attempt.query, nodes, bindings, classes, attempt.progress + 1)
+                return Attempt(match, 0.75, f"the same `{name}` in both places", found, node)
+        return Attempt(match, 0.1, wanted(site), "one that the search stopped short of", node)
 
     def _shown(self, value: Any) -> str:
         if type(value) is tuple:
             return f"[{', '.join(map(self._shown, value))}]"
-        return self.name(value.number) if isinstance(value, _Class) else repr(value)
+        return self.name(*value) if isinstance(value, _Tensor) else repr(value)
 
-    def _conditions(self, attempt: Attempt, clauses: list[Any]) -> Iterator[Attempt]:
-        bindings = attempt.bindings
+    def _conditions(
+        self, match: Match, bindings: Bindings, clauses: list[Any]
+    ) -> Iterator[Attempt]:
         if not clauses:
-            yield self._output(attempt)
+            yield self._output(match, bindings)
             return
-        clause, credit = clauses[0], 1 / len(_clauses(attempt.query))
+        clause, credit = clauses[0], 1 - len(clauses) / len(match.query.clauses)
         try:
             solutions = list(solve([clause], bindings, self.context))
         except IllTyped as error:
-            yield attempt.failed(f"`{show(clause)}`", str(error), None, 0)
+            yield Attempt(match, credit, f"`{show(clause)}`", str(error))
             return
         if not solutions:
-            yield attempt.failed(f"`{show(clause)}`", self._values(clause, bindings), None, 0)
+            yield Attempt(match, credit, f"`{show(clause)}`", self._values(clause, bindings))
         for solution in solutions:
-            passed = replace(attempt, bindings=solution, progress=attempt.progress + credit)
-            yield from self._conditions(passed, clauses[1:])
+            yield from self._conditions(match, solution, clauses[1:])
 
-    def _output(self, attempt: Attempt) -> Attempt:
-        query = replace(attempt.query, clauses=[])
-        types = [attempt.bindings[root].type for root in query.roots]
+    def _output(self, match: Match, bindings: Bindings) -> Attempt:
+        query = replace(match.query, clauses=[])
+        roots = [bindings[n] if i is None else match.fits[i][n] for n, i in query.placed_roots]
         try:
-            found = outputs(query, attempt.bindings, types, self.context)
+            found = outputs(query, bindings, [root.type for root in roots], self.context)
         except RuleFailed as error:
-            return attempt.failed("an output that fits", f"that {error}", None, 1)
+            return Attempt(match, 1, "an output that fits", f"that {error}")
         if found:
-            return replace(attempt, outputs=found[0][1])
+            return Attempt(match, 1, outputs=found[0][1])
         reason = "that it declined, or was given a number where it needs a tensor"
-        return attempt.failed(f"a term from `{show(query.rule.output)}`", reason, None, 1)
+        return Attempt(match, 1, f"a term from `{show(query.rule.output)}`", reason)
 
     def _values(self, clause: Any, bindings: Bindings) -> str:
         """What the operands of a failed condition came to."""
@@ -206,15 +202,15 @@ class Retracer:
         return ", ".join(f"`{name}` {value}" for name, value in values.items()) or "that it fails"
 
 
-def _clauses(query: Query) -> list[Any]:
-    """In the order written, after those that give the names in skipped steps their values."""
-    written = query.rule.clauses
-    return [*(c for c in query.clauses if not any(c is other for other in written)), *written]
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
 
 
 def wanted(site: Site) -> str:
     """The op that a site asks for."""
     step = site.pattern.step
+    if site.pattern.takes_any_shape:
+        return "a rearrangement"
     if step is None:
         return " or ".join(f"`{op}`" for op in site.pattern.op)
     return f"`{step.op}`" if step.op is not None else "an op that the step's predicate accepts"

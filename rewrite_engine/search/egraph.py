@@ -10,13 +10,13 @@ and would take the sixth `join3` for `join36`.
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rewrite_engine.search.database import Database
 
-APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, ASK = "apply", "find eager", "apply eager", "upkeep", "ask"
+APPLY, UPKEEP, ASK = "apply", "upkeep", "ask"
 """The phases of a step. Between the last two come the stages of joins, by their numbers."""
 
 _SCHEMA = """
@@ -53,19 +53,30 @@ def inserting(row: str) -> str:
     return f"(set {row} ())"
 
 
-@dataclass(frozen=True, slots=True)
+def numbered(prefix: str, count: int) -> list[str]:
+    return [f"{prefix}{index}_" for index in range(count)]
+
+
+@dataclass(eq=False, slots=True)
 class Relation:
     """Integers that Python gives to rules. It is a part of a table that all of like width share."""
 
     table: str
     number: int
-    padding: int
-    rows: list[int] = field(default_factory=list, compare=False)
-    """Those that wait for the next run, one after another."""
+    width: int
+    rows: list[int] = field(default_factory=list)
+    """Those that wait for the next step, one after another."""
 
     def __call__(self, *variables: str) -> str:
-        unused = [f"unused{index}_" for index in range(self.padding)]
+        unused = numbered(f"unused{self.number}_", -(1 + self.width) % _WIDTH_STEP)
         return f"({self.table} {self.number} {' '.join([*variables, *unused])})"
+
+    def take_lines(self) -> bytes:
+        padding = b"\t0" * (-(1 + self.width) % _WIDTH_STEP)
+        line = b"%d" % self.number + b"\t%d" * self.width + padding + b"\t()\n"
+        lines = line * (len(self.rows) // self.width) % tuple(self.rows)
+        self.rows.clear()
+        return lines
 
 
 class Step(NamedTuple):
@@ -77,22 +88,36 @@ class Step(NamedTuple):
     is_crowded: bool
 
 
-class Contents(NamedTuple):
+class Contents:
     """The e-graph read back, with its e-classes numbered from 0."""
 
-    nodes: list[tuple[int, int, int]]
-    """Signature, operands and e-class."""
-    pairs: dict[int, tuple[int, int]]
-    refs: dict[int, int]
-    marked: set[tuple[int, int]]
-    """Signature and operands of the e-nodes that a replacement has matched."""
+    def __init__(self, database: Database) -> None:
+        self._tables, integer = database.tables(), database.to_integer
+        self._integer = integer
+        classes: dict[Any, int] = defaultdict(itertools.count().__next__)
+        self._classes = classes
+        self.refs = {integer(r.inputs[0]): classes[r.output] for r in self._tables["Ref"].rows}
+        self.nodes: list[tuple[int, int, int]] = []
+        """Signature, operands and e-class."""
+        for row in self._tables["Node"].rows:
+            signature, operands = row.inputs
+            self.nodes.append((integer(signature), classes[operands], classes[row.output]))
+        self._pairs = {classes[row.output]: row for row in self._tables["Pair"].rows}
+
+    def rows(self, table: str, integers: int) -> list[tuple[int, ...]]:
+        """Of a table that has so many integers, and then e-classes."""
+        rows = [row.inputs for row in self._tables[table].rows] if table in self._tables else []
+        return [
+            (*map(self._integer, row[:integers]), *map(self._classes.__getitem__, row[integers:]))
+            for row in rows
+        ]
 
     def operands(self, top: int, arity: int) -> tuple[int, ...]:
         if arity < 2:
             return (top,)[:arity]
         heap = [top, top]
         for index in range(1, arity):
-            heap += self.pairs[heap[index]]
+            heap += map(self._classes.__getitem__, self._pairs[heap[index]].inputs)
         return tuple(heap[arity:])
 
 
@@ -104,7 +129,7 @@ class EGraph:
         self._database = database
         self.number = database.number
         self.declare = database.declare
-        self._relations: list[tuple[Relation, int, bytes]] = []
+        self._relations: dict[Hashable, Relation] = {}
         self._layouts = layouts
         self._conversions: Counter[Hashable] = Counter()
         self._crowding = ""
@@ -114,22 +139,19 @@ class EGraph:
         self._joining: dict[str | int, list[str]] = defaultdict(list)
         """By phase: the rules that are not in its ruleset yet."""
         self._ruleset_numbers = itertools.count()
+        self._schedule = ""
         self._uncounted: list[int] = []
         self._conversion = self.relation("conversion", 2)
         self._may_loop = self.relation("loop", 1)
-        # A conversion of an e-class into itself tells no rule anything.
-        self.add_rule(UPKEEP, f"(= a (Node s a)) {self._may_loop('s')}", "(subsume (Node s a))")
 
     def relation(self, name: Hashable, width: int) -> Relation:
-        padding = -(1 + width) % _WIDTH_STEP
-        table = f"rows{1 + width + padding}_"
-        self.declare_table(table, ["i64"] * (1 + width + padding))
-        relation = Relation(table, self.number(name), padding)
-        line = b"%d" % relation.number + b"\t%d" * width + b"\t0" * padding + b"\t()\n"
-        self._relations.append((relation, width, line))
-        return relation
+        if name not in self._relations:
+            columns = 1 + width + -(1 + width) % _WIDTH_STEP
+            self.declare_table(f"rows{columns}_", ["i64"] * columns)
+            self._relations[name] = Relation(f"rows{columns}_", self.number(name), width)
+        return self._relations[name]
 
-    def declare_table(self, name: str, sorts: list[str]) -> None:
+    def declare_table(self, name: str, sorts: Sequence[str]) -> None:
         """egglog compiles these twice as fast as a `relation`, and fills them faster too."""
         self.declare(f"(function {name} ({' '.join(sorts)}) Unit :no-merge)")
 
@@ -145,7 +167,7 @@ class EGraph:
         """The action that puts a key to Python, unless it has been put before."""
         key = key + ["0"] * (-len(key) % _WIDTH_STEP)
         if (width := len(key)) not in self._asking:
-            row = " ".join(f"i{i}_" for i in range(width))
+            row = " ".join(numbered("i", width))
             asked, question = f"(asked{width}_ {row})", f"(question{width}_ {row})"
             self.declare_table(f"asked{width}_", ["i64"] * width)
             self.declare_table(f"question{width}_", ["i64"] * width)
@@ -156,9 +178,11 @@ class EGraph:
     def add_conversion(self, signature: int, kind: int, source: Hashable, may_loop: bool) -> None:
         """A value with too many conversions of one kind is hidden from rules, in all its layouts.
 
-        Counting them is dear, and waits until so many have one `source`: their operand's shape.
+        Counting them is dear, and waits until so many have one `source`: their operand's size.
         """
         if may_loop:
+            # A conversion of an e-class into itself tells no rule anything.
+            self.add_rule(UPKEEP, f"(= a (Node s a)) {self._may_loop('s')}", "(subsume (Node s a))")
             self._may_loop.rows.append(signature)
         (self._conversion.rows if self._crowding else self._uncounted).extend((signature, kind))
         self._conversions[kind, source] += 1
@@ -171,22 +195,17 @@ class EGraph:
                 conversion = self._conversion("s", "kind")
                 self.add_rule(UPKEEP, body.format(conversion=conversion), actions)
 
-    @property
-    def may_be_crowded(self) -> bool:
-        return bool(self._crowding)
-
     def run_once(self, *rules: str) -> None:
         """Runs these rules over all that the e-graph holds now."""
         self._send_rows()
         self._database.run(f"(seq {' '.join(f'(run {rule})' for rule in rules)})")
 
-    def step(self, is_last: bool) -> Step:
-        """Applies the matches that have their answers, then looks for new ones.
-
-        Eager matches are applied as soon as they are found, unless that might pass a limit.
-        """
+    def step(self) -> Step:
+        """Applies the matches that have their answers, then looks for new ones."""
         self._send_rows()
-        changed, matches = self._database.run(self._schedule(is_last))
+        if self._joining or not self._schedule:
+            self._reschedule()
+        changed, matches = self._database.run(self._schedule)
         questions: list[tuple[int, ...]] = []
         for width, rule in self._asking.items():
             if matches.get(rule):
@@ -195,15 +214,14 @@ class EGraph:
         return Step(changed, size, matches, questions, bool(matches.get(self._crowding)))
 
     def _send_rows(self) -> None:
-        texts = defaultdict(list)
-        for relation, width, line in self._relations:
-            if rows := relation.rows:
-                texts[relation.table].append(line * (len(rows) // width) % tuple(rows))
-                rows.clear()
-        for table, parts in texts.items():
+        lines = defaultdict(list)
+        for relation in self._relations.values():
+            if relation.rows:
+                lines[relation.table].append(relation.take_lines())
+        for table, parts in lines.items():
             self._database.insert(table, b"".join(parts))
 
-    def _schedule(self, is_last: bool) -> str:
+    def _reschedule(self) -> None:
         rulesets = self._rulesets
         for phase, rules in self._joining.items():
             members = " ".join([rulesets.get(phase, ""), *rules])
@@ -213,26 +231,8 @@ class EGraph:
         runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
         runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
         stages = sorted(phase for phase in runs if isinstance(phase, int))
-        phases: list[str | int]
-        if is_last or self.may_be_crowded:
-            phases = [APPLY, APPLY_EAGER, UPKEEP, FIND_EAGER, *stages, ASK]
-        else:
-            phases = [APPLY, FIND_EAGER, APPLY_EAGER, UPKEEP, *stages, ASK]
-        return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
+        phases: list[str | int] = [APPLY, UPKEEP, *stages, ASK]
+        self._schedule = f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
 
     def read(self) -> Contents:
-        tables = self._database.tables()
-        integer = self._database.to_integer
-        classes: dict[Any, int] = defaultdict(itertools.count().__next__)
-        refs = {integer(row.inputs[0]): classes[row.output] for row in tables["Ref"].rows}
-        nodes = []
-        for row in tables["Node"].rows:
-            signature, operands = row.inputs
-            nodes.append((integer(signature), classes[operands], classes[row.output]))
-        pairs = {}
-        for row in tables["Pair"].rows:
-            left, right = row.inputs
-            pairs[classes[row.output]] = (classes[left], classes[right])
-        replaced = tables["replaced"].rows if "replaced" in tables else []
-        marked = {(integer(row.inputs[0]), classes[row.inputs[1]]) for row in replaced}
-        return Contents(nodes, pairs, refs, marked)
+        return Contents(self._database)

@@ -1,246 +1,163 @@
-"""Which sites of which queries each signature fits. This is all that matching asks of Python."""
+"""Which ops of which patterns each signature fits. This is all that matching asks of Python."""
 
-import itertools
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rewrite_engine.ir.terms import INTEGERS, Signature, Term, Type, Value
+from rewrite_engine.ir.terms import OPAQUE, Value
 from rewrite_engine.language.applying import failure
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import (
     Fit,
     Hole,
     Link,
-    Links,
     Matched,
+    exported,
     join,
     op_fits,
     site_matcher,
 )
 from rewrite_engine.language.query import Query, Site
-from rewrite_engine.language.templates import OWNER, Member, Template, templates
-from rewrite_engine.language.unify import Bindings
-from rewrite_engine.search.joins import Joins
-from rewrite_engine.search.slots import Port, Slot
-
-_PARAMETER, _OPERAND, _TENSORS = range(3)
-"""What a variable holds: no tensor, one of the op's operands, or tensors in any other way."""
+from rewrite_engine.language.unify import Bindings, identity
+from rewrite_engine.layouts.spelling import VIEW, rearranges
+from rewrite_engine.search.egraph import EGraph, Relation
+from rewrite_engine.search.rearrangements import Rearrangements
+from rewrite_engine.search.signatures import Signatures
 
 
-class _Wiring(NamedTuple):
-    """How a template's variables came out in one fit."""
+class Wiring(NamedTuple):
+    """Where the e-graph has the tensors that a fit shares with the rest of its pattern."""
 
     links: tuple[Link, ...]
-    is_direct: bool
-    holds: tuple[int, ...]
+    is_unary: bool
+    is_view: bool
 
 
-class _Filler(NamedTuple):
-    slot: Slot
-    keys: list[tuple[Callable[[list[Hashable]], Hashable], dict[Hashable, int]]]
-    """For each key column: what of a fit it tells apart, and the first fit that gave each."""
-    parameters: list[int]
-    places: Sequence[int] = ()
-    """Those of the linked operands."""
+@dataclass(eq=False)
+class Fits:
+    """Those of all the sites of one kind. `site` and `query` are of the first."""
 
-
-class _Matcher(NamedTuple):
-    """A template, for ops of one name and variant."""
-
-    template: Template
-    match: Callable[[Matched], list[Fit]]
-    fillers: dict[Hashable, _Filler]
+    site: Site
+    query: Query
+    is_wanted: bool = False
+    tables: dict[Wiring, Relation] = field(default_factory=dict)
+    """A row is a signature, a key, a tag for the result and each linked variable, and places."""
 
 
 class Index:
-    """A key is the number of a fit. Fits that give a site the same bindings have one key."""
+    """A key is the number of a fit."""
 
     def __init__(
-        self, joins: Joins, queries: Sequence[Query], context: Context, place: Callable[[int], str]
+        self,
+        egraph: EGraph,
+        signatures: Signatures,
+        rearrangements: Rearrangements | None,
+        context: Context,
+        place: Callable[[int], str],
     ) -> None:
-        self.joins = joins
+        self.egraph = egraph
+        self.signatures = signatures
+        self.rearrangements = rearrangements
         self.context = context
         self.place = place
-        self._templates = templates(tuple(queries))
-        self._fits: list[tuple[Bindings, int, Signature]] = []
-        self._by_op: dict[tuple[str, str], list[_Matcher]] = {}
-        self._fillers: dict[tuple[Site, Hashable], _Filler] = {}
-        self._ports: dict[Site, list[Port]] = defaultdict(list)
-        self._numbers: dict[Hashable, int] = {}
+        self.count = 0
+        """Of the signatures that have been added."""
+        self.has_news = True
+        self.keys: list[tuple[int, int]] = []
+        """A signature, and which of its fits."""
+        self._kinds: dict[Hashable, Fits] = {}
+        self._wanted: list[Fits] = []
+        self._by_op: dict[tuple[str, str], tuple[list[int], list[Fits]]] = {}
+        self._matchers: dict[Hashable, Callable[[Matched], list[Fit]]] = {}
         self._terms: dict[tuple[int, str], Matched] = {}
+        self._found: dict[tuple[Site, int], list[Fit]] = {}
+        self._bindings: dict[Site, dict[int, Bindings]] = defaultdict(dict)
 
-    def add(self, number: int, signature: Signature) -> None:
-        op, operands, result = signature
-        matchers = self._by_op.get((op.name, op.variant))
-        if matchers is None:
-            matchers = self._by_op[op.name, op.variant] = [
-                _Matcher(template, site_matcher(template.site, op, self.context), {})
-                for template in self._templates
-                if op_fits(template.site, op, self.context)
-            ]
-        if not matchers:
+    def fits(self, query: Query, site: Site) -> Fits:
+        return self._kinds.get(site.kind) or self._kinds.setdefault(site.kind, Fits(site, query))
+
+    def want(self, fits: Fits) -> None:
+        """No signature is tried at a site until a query has a use for the outcome."""
+        fits.is_wanted = True
+        self._wanted.append(fits)
+        for numbers, fitting in self._by_op.values():
+            if op_fits(fits.site, self.signatures[numbers[0]].op, self.context):
+                fitting.append(fits)
+                for number in numbers:
+                    self._try(fits, number)
+
+    def add_next(self) -> None:
+        number, op = self.count, self.signatures[self.count].op
+        self.count += 1
+        if op.variant == OPAQUE:
             return
-        term, arity, fits = Matched(signature, OWNER), len(operands), self._fits
-        # Numbers are quicker to hash than types.
-        numbers = self._numbers
-        root, *holes = [numbers.setdefault(type, len(numbers)) for type in (result, *operands)]
-        for template, match, fillers in matchers:
-            try:
-                found = match(term)
-            except Exception as error:
-                rule = template.members[0].query.rule
-                raise failure(error).at(rule, self.place(number)) from error
-            for bindings, links in found:
-                identities, holds = _identities(
-                    map(bindings.__getitem__, template.site.exported), holes
-                )
-                filler = fillers.get((links, arity, holds))
-                if filler is None:
-                    filler = fillers[links, arity, holds] = self._filler(
-                        template, links, arity, holds
-                    )
-                slot, keys, parameters, places = filler
-                identities += (root, number, None)
-                fit, row = len(fits), slot.relation.rows
-                fits.append((bindings, number, signature))
-                row.append(number)
-                for select, known in keys:
-                    row.append(known.setdefault(select(identities), fit))
-                for index in parameters:
-                    row.append(numbers.setdefault(identities[index], len(numbers)))
-                row += places
-                slot.shapes[0].add(_shape(result))
-                for position, (_, index) in enumerate(links, 1):
-                    slot.shapes[position].add(_shape(operands[index]))
+        if (op.name, op.variant) not in self._by_op:
+            fitting = [fits for fits in self._wanted if op_fits(fits.site, op, self.context)]
+            self._by_op[op.name, op.variant] = [], fitting
+        numbers, fitting = self._by_op[op.name, op.variant]
+        numbers.append(number)
+        for fits in fitting:
+            self._try(fits, number)
 
-    def match(self, ports: Sequence[Port], key: Sequence[int]) -> tuple[Bindings | None, list[int]]:
-        """The bindings, if the sites agree on them, and a signature for each site."""
-        parts, signatures = [], []
-        for position, port in enumerate(ports):
-            bindings, number = port.fits.get(key[position]) or self._fit(port, key[position])
-            parts.append(bindings)
-            signatures.append(number)
-        return join(parts), signatures
+    def _try(self, fits: Fits, number: int) -> None:
+        site, (op, operands, type) = fits.site, self.signatures[number]
+        rearrangements, tags = self.rearrangements, self.signatures.tags
+        if rearrangements and site.pattern.takes_any_shape and number not in rearrangements.maps:
+            return
+        for ordinal, (bindings, links) in enumerate(self._match(fits.query, site, number)):
+            is_view = op.name == VIEW and rearrangements is not None and rearranges(op)
+            wiring = tuple([link for link, _ in links]), len(operands) == 1 or not links, is_view
+            table = fits.tables.get(wiring) or self._new_table(fits, Wiring(*wiring))  # type: ignore[call-overload]
+            row = table.rows
+            row += (number, len(self.keys), tags[type.shape])
+            self.keys.append((number, ordinal))
+            for name in site.linked:
+                value = bindings[name]
+                row.append(tags[value.type.shape if value.__class__ is Hole else _tag(value)])
+            if not wiring[1]:
+                row += [len(operands) + index for _, index in links]
 
-    def _fit(self, port: Port, key: int) -> tuple[Bindings, int]:
-        """What a site contributes to a match, and the first signature that gave that."""
-        shared, number, signature = self._fits[key]
-        bindings = {}
-        if port.tensors:
-            # One term for each name, so that what functions remember of it serves every rule.
-            holder = port.site.holder
-            term = self._terms.get((number, holder)) or Matched(signature, holder)
-            self._terms[number, holder] = term
-            copies: dict[Term, Term] = {}
-        for name, source in port.exported:
-            value = shared[source]
-            bindings[name] = _held_by(term, value, copies) if source in port.tensors else value
-        fit = port.fits[key] = bindings, number
-        return fit
+    def _new_table(self, fits: Fits, wiring: Wiring) -> Relation:
+        width = 3 + len(fits.site.linked) + len(wiring.links) * (not wiring.is_unary)
+        fits.tables[wiring] = self.egraph.relation((fits.site.kind, wiring), width)
+        self.has_news = True
+        return fits.tables[wiring]
 
-    def _filler(
-        self, template: Template, links: Links, arity: int, holds: tuple[int, ...]
-    ) -> _Filler:
-        wiring = _Wiring(tuple([link for link, _ in links]), not links or arity == 1, holds)
-        filler = self._fillers.get((template.site, wiring)) or self._new_filler(template, wiring)
-        places = [] if wiring.is_direct else [arity + index for _, index in links]
-        return filler._replace(places=places)
-
-    def _new_filler(self, template: Template, wiring: _Wiring) -> _Filler:
-        """A query goes to the e-graph only once each of its sites has something to match."""
-        shared = template.site
-        holds = dict(zip(shared.exported, wiring.holds, strict=True))
-        members = [
-            member
-            for member in template.members
-            if all(holds[member.renaming[name]] == _OPERAND for name in member.site.nested)
-        ]
-        selections = [_selection(member, holds) for member in members]
-        keys: dict[tuple[int, ...], dict[Hashable, int]] = {own: {} for own in selections}
-        parameters = [name for name in shared.linked if holds[name] == _PARAMETER]
-        counts = len(keys), len(parameters), len(wiring.links)
-        slot = self.joins.new_slot((template.name, wiring), *counts, wiring.is_direct)
-        for member, selection in zip(members, selections, strict=True):
-            query, site, renaming = member
-            own = {renaming[name]: name for name in site.linked}
-            linked = [(own.get(shared.linked[position]), item) for position, item in wiring.links]
-            exported = _exported(member, holds)
-            port = Port(
-                site,
-                slot,
-                [*keys].index(selection),
-                [own.get(name) for name in parameters],
-                [None if name is None else (name, item) for name, item in linked],
-                exported,
-                {source for _, source in exported if holds[source] != _PARAMETER},
-                keys[selection],
-            )
-            self._ports[site].append(port)
-            choices = [[port] if other is site else self._ports[other] for other in query.sites]
-            for ports in itertools.product(*choices):
-                self.joins.add_query(query, ports)
-        filler = self._fillers[shared, wiring] = _Filler(
-            slot,
-            [(operator.itemgetter(*selection), known) for selection, known in keys.items()],
-            [shared.exported.index(name) for name in parameters],
-        )
-        return filler
-
-
-def _exported(member: Member, holds: dict[str, int]) -> list[tuple[str, str]]:
-    _, site, renaming = member
-    return [
-        (name, renaming[name])
-        for name in site.exported
-        if name not in site.borrowed or holds[renaming[name]] != _OPERAND
-    ]
-
-
-def _selection(member: Member, holds: dict[str, int]) -> tuple[int, ...]:
-    """What a site needs of a fit's identities, which end in its type, its signature and `None`."""
-    root = (-2 if member.query.rule.replace else -3) if member.site.is_root else -1
-    return root, *sorted([*holds].index(source) for _, source in _exported(member, holds))
-
-
-def _shape(type: Type) -> Hashable:
-    return len(type.items) or type.shape
-
-
-def _identities(values: Any, holes: list[int]) -> tuple[list[Hashable], tuple[int, ...]]:
-    """For each value, what tells it from others, and what it holds."""
-    identities: list[Hashable] = []
-    holds = []
-    for value in values:
-        if type(value) is Hole:
-            identities.append((holes[value.index], value.index, value.arity, Hole))
-            holds.append(_OPERAND)
-        elif type(value) is not tuple:
-            is_tensor = isinstance(value, Value)
-            identities.append(value if is_tensor else repr(value))
-            holds.append(_TENSORS if is_tensor else _PARAMETER)
-        elif INTEGERS.issuperset(map(type, value)):
-            identities.append(value)
-            holds.append(_PARAMETER)
-        else:
-            items, held = _identities(value, holes)
-            identities.append(tuple(items))
-            holds.append(_TENSORS if any(held) else _PARAMETER)
-    return identities, tuple(holds)
-
-
-def _held_by(term: Matched, value: Any, copies: dict[Term, Term]) -> Any:
-    """A template's value, with the operands of this term in place of the template's."""
-    if type(value) is Hole:
-        return term.operands[value.index]
-    if type(value) is Matched:
+    def term(self, number: int, owner: str) -> Matched:
+        """One for each name, so that what functions remember of it serves every rule."""
+        if (term := self._terms.get((number, owner))) is None:
+            term = self._terms[number, owner] = Matched(self.signatures[number], owner)
         return term
-    if type(value) is Term:
-        # Terms are equal only if they are one object.
-        if value not in copies:
-            copies[value] = Term(value.op, _held_by(term, value.operands, copies), value.type)
-        return copies[value]
-    if type(value) is tuple:
-        return tuple([_held_by(term, item, copies) for item in value])
-    return value
+
+    def _match(self, query: Query, site: Site, number: int) -> list[Fit]:
+        term = self.term(number, site.owner)
+        op = term.op
+        if (match := self._matchers.get((site, op.name, op.variant))) is None:
+            match = self._matchers[site, op.name, op.variant] = site_matcher(site, op, self.context)
+        try:
+            found = self._found[site, number] = match(term)
+        except Exception as error:
+            raise failure(error).at(query.rule, self.place(number)) from error
+        return found
+
+    def fit(self, query: Query, site: Site, key: int) -> Bindings:
+        """Sites of one kind share their keys, but each has its own names."""
+        number, ordinal = self.keys[key]
+        return (self._found.get((site, number)) or self._match(query, site, number))[ordinal][0]
+
+    def bindings(self, query: Query, key: Sequence[int]) -> Bindings | None:
+        """Those of a match that has a key for each site, or for the first ones."""
+        parts = []
+        for site, own in zip(query.sites, key, strict=False):
+            if (part := self._bindings[site].get(own)) is None:
+                part = self._bindings[site][own] = exported(site, self.fit(query, site, own))
+            parts.append(part)
+        return join(parts)
+
+
+def _tag(value: Any) -> Hashable:
+    """Whether two tensors are one is the e-graph's to say, all but for their shapes."""
+    if isinstance(value, Value):
+        return value.shape
+    return tuple(map(_tag, value)) if type(value) is tuple else identity(value)

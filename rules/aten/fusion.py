@@ -7,8 +7,8 @@ from rewrite_engine.ir.sizes import Dim, Shape
 from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.patterns import OpPattern
 from rewrite_engine.language.registry import register
+from rewrite_engine.layouts.spelling import view
 
-from ..core.permutations import view
 from ..core.properties import number
 
 _COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}

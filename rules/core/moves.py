@@ -1,15 +1,17 @@
 """An op in another layout: its operands converted and its parameters renamed to match."""
 
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rewrite_engine.ir.sizes import Dim, Shape, product
 from rewrite_engine.ir.terms import MOVED, Op, Term, Value
+from rewrite_engine.layouts.index_maps import index_map
+from rewrite_engine.layouts.permutations import Permutation, inverse, permuted
+from rewrite_engine.layouts.spelling import permute, rearrange, view
 
 from .frames import Frame, Member, amounts_by_axis, named_axes, neutral_amount
-from .permutations import Permutation, arranged, inverse, permute, permuted, view
-from .reshapes import shuffle
+from .rearrangements import arranged
 
 
 class Conversion(NamedTuple):
@@ -19,6 +21,9 @@ class Conversion(NamedTuple):
     order: Permutation
     shape: Shape
 
+    def of(self, x: Value) -> Value:
+        return rearrange(x, index_map(self.pieces, self.order), self.shape)
+
 
 class Moved(NamedTuple):
     """The op in its new layout, and how each result there comes from the old one."""
@@ -27,7 +32,7 @@ class Moved(NamedTuple):
     results: list[Conversion | None]
 
 
-def permuting(term: Term, frame: Frame, order: Permutation) -> Moved | None:
+def permuting(term: Term, frame: Frame, order: Permutation, *notes: str) -> Moved | None:
     """The op with the axes of its frame in this order."""
 
     def own_order(axes: tuple[int, ...]) -> Permutation:
@@ -46,7 +51,7 @@ def permuting(term: Term, frame: Frame, order: Permutation) -> Moved | None:
         else Conversion(m.shape, p := own_order(m.axes), permuted(m.shape, p))
         for m in frame.results
     ]
-    return _assemble(term, frame, order, operands, results)
+    return _assemble(term, frame, order, operands, results, *notes)
 
 
 class Piece(NamedTuple):
@@ -93,7 +98,7 @@ def regrouping(
         return Conversion(own, order, member.shape if is_same else shape)
 
     operands = [
-        operand if (steps := conversion(member)) is None else shuffle(operand, *steps)
+        operand if (steps := conversion(member)) is None else steps.of(operand)
         for operand, member in zip(term.operands, frame.operands, strict=True)
     ]
     sources = range(frame.rank) if is_same else [run.axis for run in new]
@@ -106,6 +111,7 @@ def _assemble(
     sources: Sequence[int],
     operands: list[Value],
     results: list[Conversion | None],
+    *notes: str,
 ) -> Moved | None:
     """`sources` gives, for each new axis, the old axis that it is or is a part of."""
     pinned = range(frame.rank - frame.pinned, frame.rank)
@@ -127,9 +133,12 @@ def _assemble(
             params[name] = _renamed(params[name], role, frame.rank, sources, types[0].shape)
             if params[name] is None:
                 return None
-    op = Op(term.name, params, term.op.variant, (*term.op.notes, MOVED))
     type = term.type._replace(items=tuple(types)) if term.type.items else types[0]
-    return Moved(Term(op, tuple(operands), type), results)
+    return Moved(Term(as_moved(term.op, params, *notes), tuple(operands), type), results)
+
+
+def as_moved(op: Op, params: Mapping[str, Any], *notes: str) -> Op:
+    return Op(op.name, params, op.variant, (*op.notes, *[MOVED] * (MOVED not in op.notes), *notes))
 
 
 def _around(shape: Shape, axis: int) -> Shape:
@@ -166,4 +175,4 @@ def restored(result: Value, conversion: Conversion | None, shape: Shape) -> Valu
     pieces, order, _ = conversion
     if pieces == shape:
         return permute(view(result, permuted(pieces, order)), inverse(order))
-    return shuffle(result, permuted(pieces, order), inverse(order), shape)
+    return Conversion(permuted(pieces, order), inverse(order), shape).of(result)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from rewrite_engine.extract.costs import elements, kernel_cost
+from rewrite_engine.extract.costs import elements, ignores_axes, kernel_cost
 from rewrite_engine.ir import sizes
 from rewrite_engine.ir.sizes import Dim, Shape
 from rewrite_engine.ir.terms import Term, Value
@@ -31,6 +31,7 @@ def rank(x: Any) -> int:
 
 
 @register
+@ignores_axes
 def numel(x: Any) -> Dim:
     return sizes.product(shape(x))
 
@@ -41,16 +42,19 @@ def length(items: Sequence[Any]) -> int:
 
 
 @register
+@ignores_axes
 def dtype(x: Any) -> str:
     return x.dtype if isinstance(x, Value) else type(x).__name__
 
 
 @register(name="bytes")
+@ignores_axes
 def nbytes(x: Any) -> int:
     return x.type.nbytes if isinstance(x, Value) else 0
 
 
 @register
+@ignores_axes
 def constant(x: Any) -> bool:
     if isinstance(x, Value):
         return x.type.constant
@@ -78,6 +82,7 @@ def is_tensor(x: Any) -> bool:
 
 
 @register
+@ignores_axes
 def is_float(x: Any) -> bool:
     return "float" in dtype(x)
 

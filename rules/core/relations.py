@@ -8,8 +8,7 @@ from kanren import eq
 from unification import isvar, reify
 
 from rewrite_engine.language.registry import register
-
-from .permutations import Permutation, compose, inverse
+from rewrite_engine.layouts.permutations import Permutation, compose, inverse
 
 Goal = Callable[[Any], Iterator[Any]]
 

@@ -4,230 +4,223 @@ import itertools
 import math
 import random
 import time
+from collections import defaultdict
 
-import numpy as np
 import pytest
 import torch
-from scipy.sparse import csr_array
-from torch.fx.experimental.proxy_tensor import make_fx
+from graphs import captured, op_names, optimized
 
+from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, Var, optimize
-from rewrite_engine.extract import extraction as extract
-from rewrite_engine.extract import ilp
-from rewrite_engine.extract.elimination import eliminate
-from rewrite_engine.extract.problem import Option, Problem, derivation
-from rewrite_engine.extract.solve import solve
+from rewrite_engine.api.rule_sets import rule_set
+from rewrite_engine.extract import choices, elimination, ilp, program
+from rewrite_engine.extract.costs import CostModel
+from rewrite_engine.extract.extraction import extract
+from rewrite_engine.ir.terms import DType, Graph, Node, Op, Signature, Type
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.layouts.index_maps import inverted, then
+from rewrite_engine.layouts.spelling import permute_signature, rearranges
+from rewrite_engine.search.saturated import ENode, Saturated
 
-BIAS = 1e-4
+TYPE = Type((2,), DType("float32", 4))
 
 
-def brute_force(problem):
-    """The least cost over every acyclic choice of one option for each e-class that is needed."""
-    options = problem.options
-    members = [[] for _ in range(problem.classes)]
-    for index, option in enumerate(options):
-        members[option.eclass].append(index)
+@pytest.fixture(params=["dynamic programming", "integer program"])
+def method(request, monkeypatch):
+    """With no room for a table, every choice is the solver's."""
+    if request.param == "integer program":
+        monkeypatch.setattr(choices, "LARGEST_TABLE", -1)
+        monkeypatch.setattr(elimination, "LARGEST_TABLE", -1)
+
+
+def brute_force(options, roots):
+    """The least cost over every acyclic choice of `(eclass, children, cost)` for those needed."""
+    members = defaultdict(list)
+    for eclass, children, cost in sorted(set(options), key=lambda option: option[2]):
+        members[eclass].append((children, cost))
     best = math.inf
 
     def reaches(start, goal, choice):
-        if start == goal:
-            return True
-        children = options[choice[start]].children if start in choice else ()
-        return any(reaches(child, goal, choice) for child in children)
+        return start == goal or any(reaches(c, goal, choice) for c in choice.get(start, ()))
 
-    def search(pending, choice, cost):
+    def search(pending, choice, total):
         nonlocal best
         pending = [eclass for eclass in pending if eclass not in choice]
-        if cost >= best:
-            return
-        if not pending:
-            best = cost
-            return
-        for index in members[pending[0]]:
-            children = options[index].children
+        if total < best and not pending:
+            best = total
+        for children, cost in members[pending[0]] if total < best else ():
             if not any(reaches(child, pending[0], choice) for child in children):
-                extended = {**choice, pending[0]: index}
-                search([*pending[1:], *children], extended, cost + options[index].cost)
+                search([*pending[1:], *children], {**choice, pending[0]: children}, total + cost)
 
-    search(list(problem.roots), {}, 0.0)
+    search(list(roots), {}, 0.0)
     return best
 
 
-def random_problem(rng):
-    """Values in three layouts of two shapes each, with fusions and with cycles between values."""
-    options, given = [], []
+def random_egraph(rng):
+    """With fusions, e-classes that only rules make, and cycles. An op's parameter is its cost."""
+    signatures, enodes, nodes = [], [], []
 
-    def eclass(value, layout, shape=0):
-        return 6 * value + 2 * layout + shape
+    def add(eclass, children, cost):
+        op = Op(f"op{len(signatures)}", {"cost": float(cost)})
+        signatures.append(Signature(op, (TYPE,) * len(children), TYPE))
+        enodes.append(ENode(len(signatures) - 1, tuple(children), eclass))
+        return op
 
-    def add(target, children, cost, is_conversion=False):
-        options.append(Option(target, tuple(children), float(cost), BIAS, is_conversion))
-        return len(options) - 1
-
-    count = rng.randint(3, 5)
-    home = [rng.randrange(3) for _ in range(count)]
-    for value in range(count):
-        operands = rng.sample(range(value), min(value, rng.randint(1, 2)))
-        reads = [eclass(v, rng.randrange(3), rng.randrange(2)) for v in operands]
-        given.append(add(eclass(value, home[value]), reads, rng.randint(1, 9) if value else 0))
-        for layout in range(3):
-            if value and rng.random() < 0.6:
-                reads = [eclass(v, layout, rng.randrange(2)) for v in operands]
-                add(eclass(value, layout, rng.randrange(2)), reads, rng.randint(1, 9))
-        if value > 1 and rng.random() < 0.5:
-            fused = eclass(rng.randrange(value - 1), rng.randrange(3))
-            add(eclass(value, rng.randrange(3)), [fused], rng.randint(1, 14))
-        if value < count - 1 and rng.random() < 0.3:
-            undone = eclass(rng.randrange(value + 1, count), rng.randrange(3))
-            add(eclass(value, rng.randrange(3)), [undone], rng.randint(0, 2))
-        price = rng.randint(1, 12)
-        for a, b in itertools.permutations(range(3), 2):
-            if a == home[value] or rng.random() < 0.7:
-                cost = price if rng.random() < 0.7 else rng.randint(1, 20)
-                index = add(eclass(value, b), [eclass(value, a)], cost, True)
-                given += [index] * (a == home[value])
-        for layout in range(3):
-            given.append(add(eclass(value, layout, 1), [eclass(value, layout)], 0, True))
-            add(eclass(value, layout), [eclass(value, layout, 1)], 0, True)
-    roots = [eclass(count - 1, rng.randrange(3)), eclass(rng.randrange(count), rng.randrange(3), 1)]
-    return Problem(options, 6 * count, roots, given, BIAS)
+    count = rng.randint(4, 9)
+    for eclass in range(count):
+        reads = rng.sample(range(eclass), min(eclass, rng.randint(1, 2)))
+        nodes.append(Node(add(eclass, reads, rng.randint(1, 9)), tuple(reads), TYPE, eclass))
+    given = list(enodes)
+    for eclass in range(count, count + 3):
+        add(eclass, [rng.randrange(eclass)], rng.randint(0, 5))
+    for _ in range(rng.randint(2, 12)):
+        reads = rng.sample(range(count + 3), rng.randint(1, 2))
+        add(rng.randrange(1, count + 3), reads, rng.randint(0, 9))
+    graph = Graph(nodes, (count - 1, rng.randrange(count)))
+    return Saturated(graph, signatures, True, nodes=enodes, given=given)
 
 
-def assert_is_optimal(problem):
-    found = solve(problem, time.monotonic() + 60)
-    computed = derivation(problem.options, found.choice.values())
-    assert set(problem.roots) <= set(computed) == set(found.choice)
-    assert found.is_optimal
-    assert found.cost == pytest.approx(brute_force(problem), abs=0.5)
+def extracted(saturated, seconds=60):
+    cost = CostModel([], Context(rule_set([]), None), lambda term: term["cost"])
+    return extract(saturated, cost, (), 6, time.monotonic() + seconds)
 
 
 @pytest.mark.parametrize("block", range(4))
-def test_random_egraphs_match_brute_force(block):
-    for seed in range(40 * block, 40 * block + 40):
-        assert_is_optimal(random_problem(random.Random(seed)))
-
-
-@pytest.mark.parametrize("block", range(2))
-def test_programs_that_count_as_long_match_brute_force(block, monkeypatch):
-    monkeypatch.setattr(ilp, "_BATCH", 2)
-    for seed in range(40 * block, 40 * block + 40):
-        assert_is_optimal(random_problem(random.Random(seed)))
-
-
-@pytest.mark.parametrize("can_eliminate", [True, False])
-def test_fractional_parts_are_solved_beside_the_integral_ones(can_eliminate, monkeypatch):
-    """Vertex covers. A triangle's relaxation takes half of each corner, and a path's is whole."""
-    if not can_eliminate:
-        monkeypatch.setattr(ilp, "eliminate", lambda *_: None)
-    program, expected = ilp.Program(), set()
-    for prices, is_triangle, cover in [
-        ((2, 3, 4), True, (0, 1)),
-        ((2, 3, 4), False, (1,)),
-        ((2, 3, 4), True, (0, 1)),
-        ((4, 3, 2), True, (1, 2)),
-    ]:
-        a, b, c = corners = list(map(program.variable, prices))
-        for edge in [(a, b), (b, c), (a, c)][: 2 + is_triangle]:
-            program.covers(edge, [ilp.ONE])
-        expected |= {corners[index] for index in cover}
-    solution = program.solve(BIAS, time.monotonic() + 60)
-    assert (solution.chosen, solution.is_optimal) == (expected, True)
-    assert solution.bound == pytest.approx(18)
-
-
-def test_elimination_finds_the_optimum_of_random_programs():
-    """Sparse rows, so that many variables are in one row alone, at times several in the same."""
-    rng = np.random.default_rng(0)
-    outcomes = set()
-    for _ in range(300):
-        height, width = rng.integers(1, 6), rng.integers(1, 9)
-        rows = rng.choice([-1.0, 0.0, 1.0], (height, width), p=[0.15, 0.55, 0.3])
-        costs = rng.integers(-1, 6, width).astype(float)
-        lower, upper = rng.integers(0, 2, height).astype(float), np.full(height, np.inf)
-        if rng.random() < 0.5:
-            rows[0], lower[0], upper[0] = np.arange(width) < 2, 1, 1
-        feasible = [
-            values
-            for values in itertools.product((0, 1), repeat=width)
-            if (lower <= rows @ values).all() and (rows @ values <= upper).all()
-        ]
-        found = eliminate(csr_array(rows), costs, lower, upper, math.inf)
-        outcomes.add(found is None)
-        if feasible:
-            assert tuple(found) in feasible
-            assert found @ costs == min(costs @ values for values in feasible)
-        else:
-            assert found is None
-    assert outcomes == {True, False}
-
-
-def test_elimination_answers_where_highs_gives_up(monkeypatch):
-    monkeypatch.setattr(ilp, "_highs", lambda *_, **__: ilp._Answer(None, 0.0, False))
-    program = ilp.Program()
-    a, b, c = map(program.variable, (2, 3, 4))
-    for edge in [(a, b), (b, c), (a, c)]:
-        program.covers(edge, [ilp.ONE])
-    solution = program.solve(BIAS, time.monotonic() + 60)
-    assert (solution.chosen, solution.is_optimal) == ({a, b}, True)
+def test_random_egraphs_match_brute_force(block, method):
+    for seed in range(60 * block, 60 * block + 60):
+        saturated = random_egraph(random.Random(seed))
+        prices = [signature.op.params["cost"] for signature in saturated.signatures]
+        options = [(n.eclass, n.children, prices[n.signature]) for n in saturated.nodes]
+        graph, gap, _ = extracted(saturated)
+        found = sum(node.op.params["cost"] for node in graph.nodes)
+        assert (found, gap) == (brute_force(options, saturated.graph.outputs), 0), seed
 
 
 def test_without_time_the_given_graph_stands_and_nothing_is_claimed():
-    problem = random_problem(random.Random(0))
-    found = solve(problem, time.monotonic() - 1)
-    assert set(found.choice.values()) <= set(problem.given)
-    assert not found.is_optimal
-    assert found.bound <= brute_force(problem) <= found.cost
+    saturated = random_egraph(random.Random(0))
+    assert extracted(saturated).graph is not saturated.graph
+    assert extracted(saturated, seconds=-1) == (saturated.graph, 1, True)
+
+
+def test_a_fractional_relaxation_is_not_taken_for_a_solution():
+    """A vertex cover. The relaxation takes half of each corner of a triangle."""
+    cover = ilp.Program()
+    a, b, c = map(cover.variable, (2, 3, 4))
+    for edge in [(a, b), (b, c), (a, c)]:
+        cover.covers(edge, [ilp.ONE])
+    assert cover.solve(1e-4, time.monotonic() + 60) == ({a, b}, 5, 5)
 
 
 def random_function(rng):
     orders = [(1, 2, 0), (2, 0, 1)]
-    steps = [(rng.randrange(5), rng.random(), rng.choice(orders)) for _ in range(4)]
+    steps = [(rng.randrange(7), rng.random(), rng.choice(orders)) for _ in range(4)]
 
     def function(x):
         values = [x]
         for kind, share, order in steps:
-            last, other = values[-1], values[int(share * len(values))]
-            if kind == 0:
-                values.append(last.permute(order) + other)
-            elif kind == 1:
-                values.append(last.permute(order).cumsum(0))
-            elif kind == 2:
-                values.append(last.permute(order).neg().abs())
-            elif kind == 3:
-                values.append(last.reshape(4, 2).tanh().reshape(2, 2, 2))
-            else:
-                values.append(last.permute(order).tril())
-        return values[-1].permute(orders[0])
+            last, other = values[-1].permute(order), values[int(share * len(values))]
+            values.append(
+                [
+                    lambda t, u: t + u,
+                    lambda t, _: t.cumsum(0),
+                    lambda t, _: t.neg().abs(),
+                    lambda t, _: t.reshape(4, 2).tanh().reshape(2, 2, 2),
+                    lambda t, _: t.tril(),
+                    lambda t, _: t.sort(0).values,
+                    lambda t, _: t.amax((0, 1), True).expand(2, 2, 2),
+                ][kind](last, other)
+            )
+        return values[-1].permute(orders[0]), values[2].permute(orders[1])
 
     return function
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_saturated_graphs_with_layouts_views_and_a_fusion_match_brute_force(seed, monkeypatch):
-    problems = []
-    monkeypatch.setattr(extract, "solve", lambda p, end: problems.append(p) or solve(p, end))
+def least_cost(egraph):
+    """Over its forms, and a permute between any two e-classes that one index map joins."""
+    maps, types, options = defaultdict(dict), {}, []
+    for number, children, eclass in egraph.nodes:
+        signature = egraph.signatures[number]
+        types[eclass] = signature.type
+        if number in egraph.maps:
+            maps[children[0]][eclass] = egraph.maps[number]
+            maps[eclass][children[0]] = inverted(egraph.maps[number])
+        elif not rearranges(signature.op):
+            options.append((eclass, children, egraph.cost(signature)))
+    for middle, around in maps.items():
+        steps = [(middle, end, m) for end, m in around.items()]
+        for (start, m), (end, n) in itertools.permutations(around.items(), 2):
+            steps.append((start, end, then(inverted(m), n)))
+        for start, end, m in steps:
+            if m and m.atoms:
+                permute = permute_signature(types[end].with_shape(m.atoms), m.order)
+                options.append((end, (start,), egraph.cost(permute)))
+    return brute_force(options, [egraph.given[output].eclass for output in egraph.graph.outputs])
+
+
+@pytest.mark.parametrize("cost", [None, lambda term: None], ids=["estimated", "priced"])
+@pytest.mark.parametrize("seed", range(10))
+def test_saturated_graphs_with_layouts_views_and_a_fusion_match_brute_force(seed, cost, method):
     x = Var("x")
     fusion = Rule("abs_of_neg", OpPattern("abs", OpPattern("neg", x)), OpPattern("abs", x))
     function, example = random_function(random.Random(seed)), torch.randn(2, 2, 2)
-    graph = make_fx(function, tracing_mode="fake")(example)
-
-    result = optimize(graph, rules=["layout", fusion])
-
-    torch.testing.assert_close(result.model(example), function(example))
+    result = optimized(function, example, rules=["layout", fusion], cost=cost)
     assert result.report.optimal
-    assert result.report.after.cost == pytest.approx(brute_force(without_views(problems[0])))
+    assert result.report.after.cost == pytest.approx(least_cost(result._pipeline.egraphs[0]))
 
 
-def without_views(problem):
-    """The same problem with the e-classes that free conversions join made one, to search faster."""
-    merged = list(range(problem.classes))
-    free = {(o.eclass, o.children[0]) for o in problem.options if o.is_conversion and not o.cost}
-    assert all((b, a) in free for a, b in free)
-    for a, b in free:
-        merged = [merged[a] if label == merged[b] else label for label in merged]
-    options = {
-        Option(merged[o.eclass], tuple(merged[c] for c in o.children), o.cost, 0, False)
-        for o in problem.options
-    }
-    ordered = sorted(options, key=lambda option: option.cost)
-    return Problem(ordered, problem.classes, [merged[r] for r in problem.roots], [], BIAS)
+def test_a_cheap_value_is_computed_again_and_not_permuted(method):
+    def function(a, b):
+        outer = a * b
+        return outer.tril(), outer.permute(1, 2, 0).tril()
+
+    result = optimized(function, torch.randn(16, 1, 1), torch.randn(1, 16, 1).expand(1, 16, 2))
+    assert (op_names(result.model).count("mul"), result.report.after.permuted_bytes) == (2, 0)
+
+
+def test_a_forbidden_permute_is_made_in_two_steps_through_a_layout_at_hand(method):
+    def cost(term):
+        return math.inf if term.name == "permute" and term["dims"] == (2, 1, 0) else None
+
+    def function(x):
+        return x.permute(1, 0, 2).clone().permute(2, 0, 1).clone().neg()
+
+    x = torch.randn(2, 3, 4)
+    assert optimized(function, x).report.after.permutes == 1
+    report = optimized(function, x, cost=cost).report
+    assert (report.after.permutes, report.forbidden) == (2, [])
+
+
+def test_an_estimate_that_proves_too_low_is_corrected(tmp_path, method):
+    """The cheapest place for the permute is after the slice, where this line forbids it."""
+    path = tmp_path / "narrow.rules"
+    path.write_text("forbid permute(x, _)  if 3 in shape(x)\n")
+
+    def function(x):
+        return x.t()[:3].neg().neg()
+
+    x = torch.randn(5, 8)
+    assert optimized(function, x).report.after.permuted_bytes == 5 * 3 * 4
+    report = optimized(function, x, rules=["layout", path]).report
+    assert (report.after.permuted_bytes, report.forbidden) == (5 * 8 * 4, [])
+
+
+def test_a_users_op_stands_in_for_a_forbidden_permute(tmp_path):
+    path = tmp_path / "gather.rules"
+    path.write_text(
+        "rule by_rotation:\n    permute(x, [1, 0]) => rot90(flip(x, [1]), 1, [0, 1])\n"
+        "forbid permute(...)\n"
+    )
+    result = optimized(lambda x: x.t().neg(), torch.randn(2, 3), rules=["layout", path])
+    assert sorted(op_names(result.model)) == ["flip", "neg", "rot90"]
+
+
+def test_a_network_needs_no_integer_program(monkeypatch):
+    monkeypatch.setattr(program, "solve_part", None)
+    report = optimize(large_graphs.transformer(300)[0], rules=["layout", "matmul"]).report
+    assert report.optimal and report.after.cost < report.before.cost
+
+
+def test_many_readers_of_one_value_need_no_integer_program(monkeypatch):
+    monkeypatch.setattr(program, "solve_part", None)
+    graph = captured(lambda x: [(x.t() + i).t() for i in range(60)], torch.randn(2, 3))
+    assert optimize(graph).report.after.permutes == 0

@@ -127,7 +127,7 @@ def test_a_match_that_only_other_rules_make_possible():
 
 
 def test_a_limit_is_owned_up_to():
-    explanation = explained(lambda x: x.t().t().sin(), "drop_identity", limits=Limits(iterations=0))
+    explanation = explained(lambda x: x.t().t().sin(), "fuse_permutes", limits=Limits(iterations=0))
     assert "iteration_limit" in str(explanation)
 
 

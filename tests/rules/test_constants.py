@@ -10,7 +10,8 @@ from torch import nn
 
 from rewrite_engine import Term, Value, optimize
 from rewrite_engine.ir.terms import DType, Type
-from rewrite_engine.rules.core.permutations import arranged, inverse
+from rewrite_engine.layouts.permutations import inverse
+from rewrite_engine.rules.core.rearrangements import arranged
 
 CONFIGURATIONS = [
     (order, shape)

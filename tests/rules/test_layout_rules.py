@@ -177,22 +177,22 @@ def test_a_weights_permute_goes_into_the_stored_integers():
 
 
 @pytest.mark.parametrize(
-    ("file", "rule", "function"),
+    ("rule", "function"),
     [
-        ("permute", "fuse_permutes", lambda x: nchw(x).transpose(0, 1)),
-        ("permute", "drop_identity", lambda x: x.permute(0, 1, 2, 3).neg()),
-        ("permute", "permute_as_view", lambda x: nchw(x[:, :1, :1])),
-        ("view", "fuse_views", lambda x: x.view(6, 20).view(120)),
-        ("view", "fuse_permutes_across_view", lambda x: nchw(x).reshape(8, 15).t()),
-        ("movement", "lift_permute", lambda x: nchw(x.repeat(1, 2, 1, 1))),
-        ("movement", "sink_permute", lambda x: nchw(x).sum(1)),
+        ("fuse_permutes", lambda x: nhwc(nchw(x).mT.mT.mT).sin().permute(0, 2, 1, 3)),
+        ("lift_permute", lambda x: nchw(x.repeat(1, 2, 1, 1))),
+        ("sink_permute", lambda x: nchw(x).sum(1)),
+        ("lift_through_cat", lambda x: torch.cat([x, -x], 1).view(2, 2, 3, 20).transpose(1, 2)),
+        ("lift_units", lambda x: nchw(x.view(1, 120, 1, 1).cumsum(1))),
+        ("sink_units", lambda x: nchw(x.amax((1, 2), True)).cumsum(1).view(8)),
+        ("view_before_pointwise", lambda x: nchw(x).flatten().half()),
+        ("view_through_pointwise", lambda x: x.view(6, 20).neg().view(x.shape)),
     ],
 )
-def test_deleting_a_rule_from_its_file_changes_the_result(file, rule, function, tmp_path):
+def test_deleting_a_rule_from_its_file_changes_the_result(rule, function, tmp_path):
     graph = captured(function, torch.randn(2, 3, 5, 4))
-    for path in SETS["layout"].parent.glob("*.rules"):
-        shutil.copy(path, tmp_path)
-    copied, edited = tmp_path / "layout.rules", tmp_path / f"{file}.rules"
+    shutil.copytree(SETS["layout"].parent.parent, tmp_path, dirs_exist_ok=True)
+    copied, edited = tmp_path / "aten" / "layout.rules", tmp_path / "core" / "movement.rules"
     whole = optimize(graph, rules=[copied])
 
     edited.write_text(re.sub(rf"rule {rule}:\n(    .*\n)+", "", edited.read_text()))
@@ -243,8 +243,6 @@ def test_no_copy_is_added_once_a_batch_norm_has_a_contiguous_input():
 @pytest.mark.parametrize(
     "function", [lambda x: nhwc(nchw(x)).sin(), lambda x: x.view(6, 20).view(x.shape).sin()]
 )
-def test_conversions_that_cancel_leave_no_idle_one_in_the_search(function):
+def test_conversions_that_cancel_leave_nothing(function):
     result = optimized(function, torch.randn(2, 3, 5, 4))
     assert op_names(result.model) == ["sin"]
-    rules = result.report.rules
-    assert rules["drop_identity"].matches == rules["drop_view"].matches == 0

@@ -1,0 +1,245 @@
+"""What it costs to get one layout of a value from another, and the ops that do it.
+
+Spelling a conversion is dear, and few are ever made. So where the costs allow it, a value is first
+*estimated*: each of its permutes at the least that one can cost. If the conversions that are then
+chosen cost more, it is *priced*: each one as the cheapest chain through the value's layouts.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rewrite_engine.extract.problem import NEW, Option, Problem
+from rewrite_engine.ir.sizes import hint, product
+from rewrite_engine.ir.terms import Signature, Type
+from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, then
+from rewrite_engine.layouts.spelling import (
+    PERMUTE,
+    permute_signature,
+    rearranges,
+    spellings,
+    view_signature,
+)
+
+Matrix = Any
+"""The price of each layout from each. Row and column 0 are no layout: free, and of no use."""
+
+Chain = list[Option]
+
+
+class Conversions:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.priced: set[int] = set()
+        self._given: dict[int, dict[int, Option]] = defaultdict(dict)
+        """The graph's own, by the layout that they make and that they read."""
+        for option in problem.given if not problem.saturated.has_views else ():
+            if rearranges(option.signature.op) and option.layout != option.operands[0]:
+                self._given[option.layout].setdefault(option.operands[0], option)
+        self._floors: dict[Hashable, tuple[float, float, float]] = {}
+        self._chains: dict[tuple[int, int], Chain | None] = {}
+        self._spelled: dict[Hashable, list[list[tuple[Signature, float]]]] = {}
+        self._shortest: dict[int, tuple[dict[int, int], Matrix, Any]] = {}
+        self._layouts: dict[int, list[int]] = defaultdict(list)
+
+    def _type(self, value: int) -> Type:
+        forms = self.problem.forms[value]
+        types = [form.signature.type for form in forms]
+        return next((type for type in types if type.constant), types[0])
+
+    def _floor(self, value: int) -> tuple[float, float, float]:
+        """The least that a permute of the value costs; the same with its bias; that of a view."""
+        problem, type = self.problem, self._type(value)
+        size = product(type.shape)
+        key = size, type.dtype, type.device, type.constant, value in problem.stored
+        if key not in self._floors:
+            sample = type.with_shape((size, 1))
+            both = permute_signature(sample, (1, 0)), view_signature(sample, (size,))
+            permute, view = [
+                problem.weigh(s, min(problem.cost.floor(s), problem.penalty), value) for s in both
+            ]
+            self._floors[key] = permute[0], sum(permute), sum(view)
+        return self._floors[key]
+
+    def _is_priced(self, value: int) -> bool:
+        return value in self.priced or not self.problem.cost.has_floors
+
+    def prices(self, value: int, layouts: Sequence[int]) -> tuple[Hashable, Callable[[], Matrix]]:
+        """Between these layouts: what tells the matrix from others, and a way to make it."""
+        problem = self.problem
+        if problem.saturated.has_views or not problem.forms[value] or not self._type(value).dtype:
+            return len(layouts), lambda: _bordered(np.where(np.eye(len(layouts)), 0, math.inf))
+        if self._is_priced(value):
+            places, prices, _ = self._shortest_chains(value)
+            rows = [places[layout] for layout in layouts]
+            matrix = _bordered(prices[np.ix_(rows, rows)])
+            return matrix.tobytes(), lambda: matrix
+        _, permute, view = self._floor(value)
+        numbers: dict[Hashable, int] = {}
+        pairs = [problem.layouts[layout] for layout in layouts]
+        orders = [numbers.setdefault(eclass, len(numbers)) for eclass, _ in pairs]
+        sizes = [
+            numbers.setdefault((*sorted(map(hint, shape)),), len(numbers)) for _, shape in pairs
+        ]
+
+        def estimate() -> Matrix:
+            is_reordered, is_resized = (np.not_equal.outer(own, own) for own in (orders, sizes))
+            matrix = np.where(is_reordered, permute + view * is_resized, view)
+            np.fill_diagonal(matrix, 0)
+            return _bordered(matrix)
+
+        return (permute, view, *orders, *sizes), estimate
+
+    def dearest(self, value: int, sources: Iterable[int], targets: Iterable[int]) -> float:
+        """Of the conversions from some layouts to others."""
+        layouts = list(dict.fromkeys([*(sources := list(sources)), *(targets := list(targets))]))
+        rows, columns = ([1 + layouts.index(one) for one in own] for own in (sources, targets))
+        return float(self.prices(value, layouts)[1]()[np.ix_(rows, columns)].max(initial=0))
+
+    def pays_to_recompute(self, value: int, cost: float, layouts: Sequence[int]) -> bool:
+        """Whether a form that costs so much may be a cheaper way to a second layout."""
+        if self._is_priced(value):
+            return cost + 100 * self.problem.unit < self.dearest(value, layouts, layouts)
+        return cost < self._floor(value)[0]
+
+    def route(
+        self, value: int, made: Iterable[int], wanted: Iterable[int], via: Mapping[int, int]
+    ) -> Chain | None:
+        """Conversions that give the wanted layouts. `via` may say from which layout to get one.
+
+        `None` if there are none, or if they cost more than was estimated. The value is then priced.
+        """
+        had, steps = dict.fromkeys(made), []
+        orders = {self.problem.layouts[layout][0] for layout in had}
+        missing = [layout for layout in wanted if layout not in had]
+        permutes = len({self.problem.layouts[layout][0] for layout in missing} - orders)
+        while missing:
+            pairs = [(s, t) for t in missing for s in had if via.get(t, s) == s]
+            chains = [chain for pair in pairs if (chain := self._chain(value, *pair))]
+            if not chains:
+                break
+            for step in chains[0] if len(chains) == 1 else min(chains, key=_weight):
+                if step.layout not in had:
+                    had[step.layout] = None
+                    steps.append(step)
+            missing = [layout for layout in missing if layout not in had]
+        if not self._is_priced(value):
+            cost = math.inf if missing else sum([step.cost for step in steps])
+            if cost and cost > permutes * self._floor(value)[0] * (1 + 1e-12):
+                self.priced.add(value)
+                return None
+        return None if missing else steps
+
+    def _chain(self, value: int, source: int, target: int) -> Chain | None:
+        if not self._is_priced(value):
+            return self._direct(source, target)
+        places, prices, hops = self._shortest_chains(value)
+        if prices[places[source], places[target]] == math.inf:
+            return None
+        chain: Chain = []
+        while source != target:
+            start, source = source, self._layouts[value][hops[places[source], places[target]]]
+            chain += self._direct(start, source) or ()
+        return chain
+
+    def _shortest_chains(self, value: int) -> tuple[dict[int, int], Matrix, Any]:
+        """The place of each layout; and for each two, their price and the first step's place."""
+        if not self._layouts:
+            for layout in range(self.problem.named_count):
+                self._layouts[self.problem.value[layout]].append(layout)
+        if value not in self._shortest:
+            layouts = self._layouts[value]
+            prices = np.array(
+                [[_weight(self._direct(s, t)) if s != t else 0 for t in layouts] for s in layouts],
+                float,
+            )
+            hops = np.tile(np.arange(len(layouts)), (len(layouts), 1))
+            for middle in range(len(layouts)):
+                detour = prices[:, middle, None] + prices[middle]
+                hops = np.where(detour < prices, hops[:, middle, None], hops)
+                prices = np.minimum(prices, detour)
+            self._shortest[value] = {layout: i for i, layout in enumerate(layouts)}, prices, hops
+        return self._shortest[value]
+
+    def _direct(self, source: int, target: int) -> Chain | None:
+        """The cheapest way with one permute at most."""
+        if (source, target) not in self._chains:
+            given = self._given[target].get(source) if target in self._given else None
+            if given is not None and self._is_unbeatable(given):
+                self._chains[source, target] = [given]
+            else:
+                found = [*self._given_chain(source, target), *self._spell(source, target)]
+                self._chains[source, target] = min(found, key=_weight, default=None)
+        return self._chains[source, target]
+
+    def _is_unbeatable(self, step: Option) -> bool:
+        layouts, value = self.problem.layouts, self.problem.value[step.layout]
+        is_reordered = layouts[step.layout][0] != layouts[step.operands[0]][0]
+        return not step.cost or (is_reordered and step.cost <= self._floor(value)[0])
+
+    def _given_chain(self, source: int, target: int) -> list[Chain]:
+        chain: Chain = []
+        while len(chain) < 3 and (into := self._given.get(target)):
+            chain.insert(0, into.get(source) or next(iter(into.values())))
+            if (target := chain[0].operands[0]) == source:
+                return [chain]
+        return []
+
+    def _spell(self, source: int, target: int) -> Iterable[Chain]:
+        problem, value = self.problem, self.problem.value[source]
+        (start, shape), (end, wanted) = problem.layouts[source], problem.layouts[target]
+        if (m := self._map(start, end)) is None:
+            return
+        key = self._type(value).with_shape(shape), m, wanted
+        if key not in self._spelled:
+            self._spelled[key] = [
+                [(s, problem.cost(s)) for s in steps] for steps in spellings(*key)
+            ]
+        ceiling = max(problem.ceiling(value), len(shape), len(wanted))
+        for steps in self._spelled[key]:
+            chain, eclass, operand = [], start, source
+            for signature, cost in steps:
+                if cost == math.inf or len(signature.type.shape) > ceiling:
+                    break
+                eclass = end if signature.op.name == PERMUTE else eclass
+                layout = problem.layout(eclass, signature.type.shape)
+                step = self._given[layout].get(operand) if layout in self._given else None
+                if step is None or step.signature.op != signature.op:
+                    rules = problem.makers.get(eclass) or problem.makers.get(start) or ("",)
+                    step = Option(
+                        layout,
+                        (operand,),
+                        *problem.weigh(signature, cost, value),
+                        signature,
+                        NEW,
+                        rules,
+                    )
+                chain.append(step)
+                operand = layout
+            else:
+                yield chain
+
+    def _map(self, start: int, end: int) -> IndexMap | None:
+        """Two e-classes of a value are neighbours, or else mostly have an anchor in common."""
+        edges = self.problem.edges
+        if start == end or end in edges[start]:
+            return IDENTITY if start == end else edges[start][end]
+        through = (
+            then(m, edges[middle][end])
+            for middle, m in edges[start].items()
+            if end in edges[middle]
+        )
+        return next((m for m in through if m is not None and m.atoms), None)
+
+
+def _weight(chain: Chain | None) -> float:
+    return math.inf if chain is None else sum([step.cost + step.bias for step in chain])
+
+
+def _bordered(prices: Matrix) -> Matrix:
+    matrix = np.zeros((len(prices) + 1,) * 2)
+    matrix[0, 1:], matrix[1:, 1:] = math.inf, prices
+    return matrix

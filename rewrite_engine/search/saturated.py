@@ -1,0 +1,59 @@
+"""What the search leaves for extraction and the reports."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from rewrite_engine.ir.terms import Graph, Signature
+from rewrite_engine.language.query import Query
+from rewrite_engine.language.unify import Bindings
+from rewrite_engine.layouts.index_maps import IndexMap
+from rewrite_engine.limits import StopReason
+
+
+class ENode(NamedTuple):
+    signature: int
+    children: tuple[int, ...]
+    eclass: int
+
+
+class Match(NamedTuple):
+    """The e-nodes at the first sites of a query, or at all."""
+
+    query: Query
+    nodes: list[ENode]
+    fits: list[Bindings]
+    """What each of those sites binds."""
+    bindings: Bindings
+
+
+@dataclass
+class Saturated:
+    """An e-graph that holds `graph`, and how it came to be."""
+
+    graph: Graph
+    signatures: list[Signature]
+    has_views: bool
+    """If not, an e-class is an order of elements in any shape, and `maps` has the edges."""
+    maps: dict[int, IndexMap] = field(default_factory=dict)
+    """By signature."""
+    nodes: list[ENode] = field(default_factory=list)
+    given: list[ENode] = field(default_factory=list)
+    """Each node of the graph, over e-classes. Its views and permutes may be no e-nodes."""
+    replaced: set[ENode] = field(default_factory=set)
+    """Those that a replacement rule has done away with."""
+    watched: list[Match] = field(default_factory=list)
+    makers: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """For a signature, the rules that first led to it."""
+    removers: dict[int, str] = field(default_factory=dict)
+    """For a signature, the first rule that did without it and computed nothing instead."""
+    matches: Counter[str] = field(default_factory=Counter)
+    calls: Counter[str] = field(default_factory=Counter)
+    answered: set[str] = field(default_factory=set)
+    """The rules that gave an output for some match."""
+    cost: Callable[[Signature], float] = lambda _: 0.0
+    """What extraction went by."""
+    iterations: int = 0
+    stop_reason: StopReason = StopReason.SATURATED
+    stopped_rules: list[str] = field(default_factory=list)

@@ -1,0 +1,20 @@
+"""The numbers by which the e-graph knows signatures, and shapes and parameters."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable
+
+from rewrite_engine.ir.terms import Signature
+
+
+class Signatures(list[Signature]):
+    def __init__(self) -> None:
+        self._numbers: dict[Signature, int] = {}
+        self.tags: dict[Hashable, int] = defaultdict(itertools.count().__next__)
+        """A number for each shape or parameter that two ops of a pattern must agree on."""
+
+    def number(self, signature: Signature) -> int:
+        number = self._numbers.setdefault(signature, len(self))
+        if number == len(self):
+            self.append(signature)
+        return number
