@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from rewrite_engine.api.collector import collector_paused
 from rewrite_engine.api.frontends import frontend_for
 from rewrite_engine.errors import OptionError
 from rewrite_engine.language.loader import Loader
@@ -57,6 +58,7 @@ def _prelude() -> RuleSet:
 
 
 @functools.lru_cache(maxsize=64)
+@collector_paused()
 def _cached_rules(
     sources: tuple[Rule | Path, ...], _functions: object
 ) -> tuple[RuleSet, list[tuple[str, bytes | None]]]:

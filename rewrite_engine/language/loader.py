@@ -88,6 +88,8 @@ class _File:
         self.rules = loader.rules
         self.source = source
         self.checker = Checker(loader.rules, loader.dialect, functions)
+        # A test checks what the built-in files declare of their hundreds of ops, not each process.
+        self.is_trusted = functions is BUILT_IN
         self.reader = functools.partial(ExpressionReader, source, functions)
 
     def add(self, statement: Any) -> None:
@@ -126,6 +128,8 @@ class _File:
                 loader.add_rule(rule, self.checker.functions)
 
     def _op_names(self, tokens: list[Any]) -> tuple[str, ...]:
+        if self.is_trusted:
+            return tuple(map(str, tokens))
         return tuple([self.checker.op_name(str(t), self.source.locate(t)) for t in tokens])
 
     def _single_ops(self, tokens: list[Any]) -> tuple[str, ...]:
@@ -160,7 +164,8 @@ class _File:
         of_results = tuple(map(str, results.children)) if results else ()
         description = Description(given, of_results, tuple(self._clauses(clauses, ())), location)
         for name in self._op_names(head.children):
-            self.checker.description(name, description)
+            if not self.is_trusted:
+                self.checker.description(name, description)
             # The latest comes first, so that a user's declaration overrides a built-in one.
             self.rules.descriptions[name] = (description, *self.rules.descriptions.get(name, ()))
 

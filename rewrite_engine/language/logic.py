@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
-import kanren
 import unification
 from unification import assoc, isvar
 from unification.core import _reify, _unify, construction_sentinel, isground
@@ -68,7 +67,7 @@ def equal(left: Any, right: Any, readings: Readings) -> Goal:
         elif isinstance(a, Number) or isinstance(b, Number):
             found = iter([state] * same(a, b))
         else:
-            found = kanren.eq(a, b)(state)
+            found = iter([] if (s := unification.unify(a, b, state)) is False else [s])
         for constrained in of_a + of_b:
             found = itertools.chain.from_iterable(
                 map(_admitted(constrained, b if is_ignored else a), found)

@@ -1,6 +1,5 @@
 """From the bytes of a rule file to a syntax tree, or to an error that says where."""
 
-import codecs
 import functools
 import re
 from pathlib import Path
@@ -15,14 +14,10 @@ MAX_NESTING = 64
 
 Tree = lark.Tree[lark.Token]
 
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
 _LINE_END = re.compile(r"\r\n?|\n")
+_ENCODING = "the file has another encoding; save it as UTF-8"
 _ADVICE = {
+    "\0": _ENCODING,
     ".": 'write an op as `add` or `my_backend::op`, a dtype as `"float32"`, a number as `0.5`',
     "&": "write `and`",
     "!": "write `not`",
@@ -62,24 +57,13 @@ class Source:
         self.lines = [""]
         if len(data) > MAX_BYTES:
             raise self.error(f"a rule file may hold {MAX_BYTES:,} bytes at most", 1, 1)
-        self.text = _LINE_END.sub("\n", self._decode(data))
-        self.lines = self.text.split("\n")
-
-    def _decode(self, data: bytes) -> str:
-        advice = "save it as UTF-8"
-        for mark, encoding in _WIDE_MARKS.items():
-            if data.startswith(mark):
-                raise self.error(f"the file is encoded as {encoding}; {advice}", 1, 1)
-        if b"\0" in data:
-            raise self.error(f"the file is binary, or encoded as UTF-16; {advice}", 1, 1)
-        data = data.removeprefix(codecs.BOM_UTF8)
         try:
-            return data.decode("utf-8")
+            self.text = _LINE_END.sub("\n", data.decode("utf-8-sig"))
         except UnicodeDecodeError as error:
-            self.lines = _LINE_END.split(data.decode("utf-8", "replace"))
-            before = _LINE_END.split(data[: error.start].decode("utf-8"))
-            message = f"the file's encoding is not UTF-8 (byte {data[error.start]:#x}); {advice}"
-            raise self.error(message, len(before), len(before[-1]) + 1) from None
+            self.lines = _LINE_END.split(str(error.object[: error.start], "utf-8"))
+            message = f"byte {error.object[error.start]:#x} cannot be read: {_ENCODING}"
+            raise self.error(message, len(self.lines), len(self.lines[-1]) + 1) from None
+        self.lines = self.text.split("\n")
 
     def at(self, line: int, column: int) -> Location:
         text = self.lines[min(line, len(self.lines)) - 1]

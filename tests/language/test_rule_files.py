@@ -14,8 +14,12 @@ from rule_helpers import run, write
 
 from rewrite_engine import OpPattern, Rule, RuleError, Var, register
 from rewrite_engine.api.rule_sets import rule_set
+from rewrite_engine.frontends.pytorch.ops.dialect import TorchDialect
 from rewrite_engine.language import registry
+from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.query import compile_rule
+from rewrite_engine.language.rule import RuleSet
+from rewrite_engine.rules import FOLDER, PRELUDE, SETS
 
 VERSION_1 = Path(__file__).parents[1] / "rules_v1"
 CLEAN = "# Two signs.\nversion 1\n\nrule twice:\n    neg(neg(x)) => x  if rank(x) in [1, 2]\n"
@@ -49,14 +53,16 @@ def test_untidy_files_load_as_clean_ones(tmp_path, data):
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_other_encodings_are_named(tmp_path, encoding):
+def test_other_encodings_are_refused_with_advice(tmp_path, encoding):
     error = refusal(write(tmp_path, f"{CLEAN}# café".encode(encoding)))
     assert "encod" in error.message and "save it as UTF-8" in error.message
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
-def test_a_stray_byte_is_located(tmp_path, end):
-    where = refusal(write(tmp_path, f"{CLEAN}# café".replace("\n", end).encode("latin-1"))).location
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_a_stray_byte_is_located(tmp_path, end, mark):
+    data = mark + f"{CLEAN}# café".replace("\n", end).encode("latin-1")
+    where = refusal(write(tmp_path, data)).location
     assert (where.line, where.column) == (6, 6)
 
 
@@ -181,6 +187,16 @@ def test_a_variable_with_a_misspelt_dtype():
 
 def test_the_caret_follows_tabs(tmp_path):
     assert str(refusal(write(tmp_path, "rule r:\n\tneg(x) =>\ty"))).endswith("\t         \t^")
+
+
+def test_the_built_in_declarations_pass_the_checks_that_a_users_meet(tmp_path):
+    loaded = []
+    for built_in in (FOLDER, tmp_path):
+        loader = Loader(rules := RuleSet(), TorchDialect(rules), SETS, built_in)
+        for path in [*PRELUDE, *sorted(FOLDER.rglob("*.rules"))]:
+            loader.add_file(path)
+        loaded.append((rules.families, [*rules.descriptions], rules.commutative, rules.conversions))
+    assert loaded[0] == loaded[1]
 
 
 def test_a_missing_file(tmp_path):
