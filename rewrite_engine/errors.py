@@ -46,3 +46,8 @@ class RuleError(RewriteError):
         text = self.location.text
         indent = "".join(c if c == "\t" else " " for c in text[: self.location.column - 1])
         return f"{self.location}: {self.message}\n    {text}\n    {indent}^"
+
+
+def first_line(error: Exception) -> str:
+    """Of another library's error, for quoting in one of ours."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -9,6 +9,8 @@ from torch._ops import OpOverload
 
 from rewrite_engine.language.steps import OpStep
 
+from .ops.schemas import unwrap
+
 ChainEntry = fx.Node | list[fx.Node] | None
 
 
@@ -78,17 +80,11 @@ def _calls(node: fx.Node, op: Any) -> bool:
         return isinstance(op, str) and node.target == op
     if node.op != "call_function":
         return False
-    target = _without_edge_wrapper(node.target)
+    target = unwrap(node.target) or node.target
     spellings = (target, _view_behind_copy(target))
     if isinstance(op, str):
         return any(op in _names(spelling) for spelling in spellings)
-    return _without_edge_wrapper(op) in spellings
-
-
-def _without_edge_wrapper(target: Any) -> Any:
-    # Recognised by shape, so that ExecuTorch need not be installed.
-    inner = getattr(target, "_op", None)
-    return inner if isinstance(inner, OpOverload) else target
+    return (unwrap(op) or op) in spellings
 
 
 def _view_behind_copy(target: Any) -> Any:

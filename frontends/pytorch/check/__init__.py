@@ -10,6 +10,7 @@ from random import Random
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
 
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import Value
@@ -21,9 +22,9 @@ from rewrite_engine.report.verdicts import Verdict
 from ..ops import fakes
 from ..ops.dialect import TorchDialect, target_of
 from . import extremes, running
-from .extremes import KINDS, ORDINARY, Kind, Trial
+from .extremes import KINDS, ORDINARY, Trial, ValueKind
+from .instances import Instance, InstanceFinder
 from .judging import Problem, Sides
-from .search import Instance, Search
 
 # Effort is counted in calls of ops and not in seconds, so that a seed always gives one result.
 _CALLS_PER_INSTANCE = 60
@@ -31,7 +32,7 @@ _CALLS_FOR_A_FIRST = 1000
 """Times the square of the number of ops in the pattern."""
 _CALLS_TO_SHRINK = 1500
 _THOROUGH_INSTANCES = 5
-"""So many of each form meet every kind of value."""
+"""So many of each query meet every kind of value."""
 _ROUNDS_IN_HALF = 4
 """Few instances have a float16, and that is where a step overflows first."""
 _KINDS_PER_INSTANCE = 2
@@ -45,15 +46,15 @@ class _Counterexample:
     subtlety: int
     size: int
     text: str
-    kinds: Sequence[Kind] = field(compare=False)
+    kinds: Sequence[ValueKind] = field(compare=False)
     """What an instance must be tried on, beside its own values, to show the same fault."""
 
 
 @dataclass
-class _Form:
+class _Variant:
     """One query of a rule, and how many of its instances have passed."""
 
-    search: Search
+    finder: InstanceFinder
     random: Random
     passed: int = 0
 
@@ -97,58 +98,62 @@ class RuleChecker:
         random = Random(f"{self.seed} {rules[0].name} {only}")
         queries = [query for rule in rules for query in compile_rule(rule)]
         contents = Random(f"{self.seed} contents")
-        forms = [_Form(Search(query, context, random, only), contents) for query in queries]
-        possible = [form for form in forms if form.search.is_possible]
-        while active := [form for form in possible if self._wants_more(form, possible)]:
-            form = min(active, key=lambda form: form.search.calls)
-            if found := self._try(form):
-                passed = sum(form.passed for form in forms)
-                return Verdict("unsound", passed, self._shrunk(form, found).text)
-        passed = sum(form.passed for form in forms)
-        missed = [form.search for form in forms if not form.passed]
+        variants = [
+            _Variant(InstanceFinder(query, context, random, only), contents) for query in queries
+        ]
+        possible = [variant for variant in variants if variant.finder.is_possible]
+        while active := [variant for variant in possible if self._wants_more(variant, possible)]:
+            variant = min(active, key=lambda variant: variant.finder.calls)
+            if found := self._try(variant):
+                passed = sum(variant.passed for variant in variants)
+                return Verdict("unsound", passed, self._shrunk(variant, found).text)
+        passed = sum(variant.passed for variant in variants)
+        missed = [variant.finder for variant in variants if not variant.passed]
         if not passed:
-            nearest = max(missed, key=lambda search: search.progress)
+            nearest = max(missed, key=lambda finder: finder.progress)
             return Verdict("untested", 0, f"could not be instantiated: {nearest.obstacle}")
-        note = f"no instance of {len(missed)} of its {len(forms)} forms"
+        note = f"no instance of {len(missed)} of its {len(variants)} forms"
         return Verdict("passed", passed, note if missed and not only else "")
 
-    def _wants_more(self, form: _Form, forms: Sequence[_Form]) -> bool:
-        search, is_tested = form.search, any(form.passed for form in forms)
-        allowance = self.instances * _CALLS_PER_INSTANCE / math.sqrt(len(forms))
+    def _wants_more(self, variant: _Variant, variants: Sequence[_Variant]) -> bool:
+        finder, is_tested = variant.finder, any(variant.passed for variant in variants)
+        allowance = self.instances * _CALLS_PER_INSTANCE / math.sqrt(len(variants))
         if not is_tested:
-            size = len(search.query.sites)
-            return search.calls < allowance + _CALLS_FOR_A_FIRST * size**2 / len(forms)
-        share = self.instances / sum(bool(form.passed) for form in forms)
-        return form.passed < share and search.calls < search.calls_to_first + allowance
+            size = len(finder.query.sites)
+            return finder.calls < allowance + _CALLS_FOR_A_FIRST * size**2 / len(variants)
+        share = self.instances / sum(bool(variant.passed) for variant in variants)
+        return variant.passed < share and finder.calls < finder.calls_to_first + allowance
 
-    def _try(self, form: _Form, best: _Counterexample | None = None) -> _Counterexample | None:
+    def _try(
+        self, variant: _Variant, best: _Counterexample | None = None
+    ) -> _Counterexample | None:
         """One more instance; a small one, if there is a counterexample to improve on."""
-        instance = form.search.attempt(is_small=best is not None)
+        instance = variant.finder.attempt(is_small=best is not None)
         if instance is None:
             return None
-        query = form.search.query
+        query = variant.finder.query
         if instance.fault:
             return self._counterexample(
                 query, instance, (), Problem(f"the rule fails: {instance.fault}")
             )
         roots = [instance.values[name] for name in query.roots]
         for answer in instance.answers:
-            sides = Sides(roots, answer, instance.resolve, form.random)
+            sides = Sides(roots, answer, instance.resolve, variant.random)
             if problem := sides.as_generated():
                 return self._counterexample(query, instance, answer, problem)
-            kinds = best.kinds if best else _kinds_for(form, instance)
-            for trial in extremes.trials(kinds, sides.leaves, form.random):
+            kinds = best.kinds if best else _kinds_for(variant, instance)
+            for trial in extremes.trials(kinds, sides.leaves, variant.random):
                 if problem := sides.on(trial):
                     return self._counterexample(query, instance, answer, problem, trial)
         # Two sides that are empty, or NaN throughout, agree whatever the rule says.
-        left = running.tensors_in(tuple([root.data for root in roots]))
-        form.passed += not all(tensor.isnan().all() for tensor in left)
+        left = tree_leaves([root.data for root in roots])
+        variant.passed += not all(tensor.isnan().all() for tensor in left)
         return None
 
-    def _shrunk(self, form: _Form, found: _Counterexample) -> _Counterexample:
-        limit = form.search.calls + _CALLS_TO_SHRINK
-        while form.search.calls < limit:
-            found = min(found, self._try(form, found) or found)
+    def _shrunk(self, variant: _Variant, found: _Counterexample) -> _Counterexample:
+        limit = variant.finder.calls + _CALLS_TO_SHRINK
+        while variant.finder.calls < limit:
+            found = min(found, self._try(variant, found) or found)
         return found
 
     def _counterexample(
@@ -199,10 +204,10 @@ class RuleChecker:
             return False
 
 
-def _kinds_for(form: _Form, instance: Instance) -> Sequence[Kind]:
+def _kinds_for(variant: _Variant, instance: Instance) -> Sequence[ValueKind]:
     values = [value for term in instance.terms.values() for value in (*term.operands, term)]
     if any(value.dtype == "float16" for value in values):
         return [*KINDS, *[kind for kind in KINDS if kind.tests_range] * (_ROUNDS_IN_HALF - 1)]
-    if form.passed < _THOROUGH_INSTANCES:
+    if variant.passed < _THOROUGH_INSTANCES:
         return KINDS
-    return form.random.sample(KINDS, _KINDS_PER_INSTANCE)
+    return variant.random.sample(KINDS, _KINDS_PER_INSTANCE)

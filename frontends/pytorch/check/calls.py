@@ -15,11 +15,11 @@ from rewrite_engine.language.patterns import WILDCARD, OpPattern, Star, Var
 from rewrite_engine.language.rule import RuleSet
 
 from ..ops import schemas, spelling
-from ..ops.dialect import plain
-from .draws import Draws
+from ..ops.dialect import plain, takes_numbers
+from .arguments import ArgumentSource
 from .running import Computed, Leaf, computed
 
-_KEEP_HINT = 0.9
+_KEEP_EARLIER = 0.9
 
 
 def members(name: str, rules: RuleSet) -> list[str]:
@@ -60,32 +60,30 @@ def may_have_several_results(name: str) -> bool:
 
 @functools.cache
 def _kinds(op: OpOverload) -> dict[str, str]:
-    name = schemas.name_of(op)
-    takes_numbers = op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(name)
     return {
-        key: "Operand" if takes_numbers and kind == "Tensor" and key != "self" else kind
+        key: "Operand" if takes_numbers(op) and kind == "Tensor" and key != "self" else kind
         for key, kind in schemas.kinds(op).items()
     }
 
 
-class CallMaker:
+class CallBuilder:
     """`values` holds what the pattern's variables stand for so far, and gains the new ones.
 
-    `aliases` maps a variable to another that must have the same value. A `hint` is a call that
+    `aliases` maps a variable to another that must have the same value. `earlier` is a call that
     served at this site before; most of its arguments are then kept.
     """
 
     def __init__(
         self,
-        draws: Draws,
+        source: ArgumentSource,
         values: dict[str, Any],
         aliases: Mapping[str, str],
-        hint: Computed | None,
+        earlier: Computed | None,
     ) -> None:
-        self.draws = draws
+        self.source = source
         self.values = values
         self.aliases = aliases
-        self.hint = hint
+        self.earlier = earlier
 
     def make(self, name: str, pattern: OpPattern, may_swap: bool) -> Computed:
         if name == "getitem":
@@ -93,10 +91,10 @@ class CallMaker:
         if name in schemas.PSEUDO_OPS or not _overloads(name):
             raise IllTyped("torch cannot run it")
         overloads = _overloads(name)
-        if self.hint is not None:
-            overloads = [o for o in overloads if schemas.variant_of(o) == self.hint.op.variant]
+        if self.earlier is not None:
+            overloads = [o for o in overloads if schemas.variant_of(o) == self.earlier.op.variant]
         overloads = overloads or _overloads(name)
-        shuffled = self.draws.random.sample(overloads, len(overloads))
+        shuffled = self.source.random.sample(overloads, len(overloads))
         fitting = (
             (op, found) for op in shuffled if (found := self._wanted(op, pattern)) is not None
         )
@@ -105,7 +103,7 @@ class CallMaker:
             raise IllTyped("no overload takes these arguments")
         parameters = schemas.parameters(op)
         for part in wanted.values():
-            self.draws.operands += [tuple(map(hint, v.shape)) for v in self._known_tensors(part)]
+            self.source.operands += [tuple(map(hint, v.shape)) for v in self._known_tensors(part)]
         arguments = {}
         # Tensors come first, since the other arguments speak of their axes.
         for key, default, *_ in sorted(parameters, key=lambda parameter: not parameter.is_tensor):
@@ -129,7 +127,7 @@ class CallMaker:
         count = len(whole.type.items)
         index = given.get("index")
         index = self.values.get(index.name) if isinstance(index, Var) else index
-        index = index % count if isinstance(index, int) else self.draws.random.randrange(count)
+        index = index % count if isinstance(index, int) else self.source.random.randrange(count)
         arguments = {"self": whole, "index": index}
         term = spelling.make_term("getitem", "", arguments, whole.type.items[index])
         return Computed(term, whole.data[index])
@@ -147,7 +145,7 @@ class CallMaker:
             if tensors and "List" in _kinds(op)[tensors[0]]:
                 given, keys = (pattern.args,), tensors
             else:
-                chosen = self.draws.random.sample(tensors, min(len(given), len(tensors)))
+                chosen = self.source.random.sample(tensors, min(len(given), len(tensors)))
                 keys = sorted(chosen, key=tensors.index)
         wanted = dict(zip(keys, given, strict=False)) | pattern.kwargs
         plain_parts = tuple([wanted.get(p.name) for p in parameters if not p.is_tensor])
@@ -185,21 +183,25 @@ class CallMaker:
                 continue
             name = self._key(item.item)
             if name not in self.values or name == WILDCARD:
-                count = self.draws.random.choice([0, 1, 1, 2])
-                drawn = [self.draws.argument(op, key, item_kind) for _ in range(count)]
+                count = self.source.random.choice([0, 1, 1, 2])
+                drawn = [self.source.argument(op, key, item_kind) for _ in range(count)]
                 self.values[name] = tuple(drawn)
             items += self.values[name]
         return tuple(items)
 
     def _drawn(self, op: str, key: str, kind: str, default: Any, variable: Var | None) -> Any:
-        draws = self.draws
-        if self.hint is not None and key in self.hint.arguments and draws.chance(_KEEP_HINT):
-            old = self.hint[key]
+        source = self.source
+        if (
+            self.earlier is not None
+            and key in self.earlier.arguments
+            and source.chance(_KEEP_EARLIER)
+        ):
+            old = self.earlier[key]
             if isinstance(old, Leaf) and old.type.number is None:
-                dtype = draws.style.dtype if "float" in old.dtype else old.dtype
-                return draws.leaf(tuple(old.data.shape), dtype, old.constant)
+                dtype = source.style.dtype if "float" in old.dtype else old.dtype
+                return source.leaf(tuple(old.data.shape), dtype, old.constant)
             if ("List" in kind) == isinstance(old, tuple) and not isinstance(old, Computed):
                 return old
-        if default is not REQUIRED and draws.chance(0.6 if variable is None else 0.3):
+        if default is not REQUIRED and source.chance(0.6 if variable is None else 0.3):
             return default
-        return draws.argument(op, key, kind, variable)
+        return source.argument(op, key, kind, variable)

@@ -17,7 +17,7 @@ _THRESHOLDS = (24.0, 192.0, 768.0, 2.0**66)
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueKind:
     """A kind of value, and how to judge a rule on it."""
 
     name: str
@@ -32,7 +32,7 @@ class Kind:
 class Trial:
     """One run of an instance. A leaf that is not in `inputs` keeps its contents."""
 
-    kind: Kind
+    kind: ValueKind
     inputs: Inputs
 
 
@@ -92,18 +92,18 @@ class _Filler:
         return torch.where(places < changed, self._drawn(leaf, values), leaf.data)
 
 
-ORDINARY = Kind("ordinary values", lambda _, leaf: leaf.data, has_gradients=True)
-INFINITIES = Kind("infinities", _Filler.infinities)
+ORDINARY = ValueKind("ordinary values", lambda _, leaf: leaf.data, has_gradients=True)
+INFINITIES = ValueKind("infinities", _Filler.infinities)
 KINDS = (
     ORDINARY,
-    Kind("ties", _Filler.ties, has_gradients=True, takes_integers=True),
-    Kind("zeros", _Filler.zeros, has_gradients=True, takes_integers=True),
+    ValueKind("ties", _Filler.ties, has_gradients=True, takes_integers=True),
+    ValueKind("zeros", _Filler.zeros, has_gradients=True, takes_integers=True),
     INFINITIES,
-    Kind("NaN", _Filler.nans),
-    Kind("large values", _Filler.large, tests_range=True),
-    Kind("values near the type's limit", _Filler.largest, tests_range=True),
-    Kind("large values that cancel", _Filler.cancelling, tests_range=True),
-    Kind("tiny values", _Filler.tiny, tests_range=True),
+    ValueKind("NaN", _Filler.nans),
+    ValueKind("large values", _Filler.large, tests_range=True),
+    ValueKind("values near the type's limit", _Filler.largest, tests_range=True),
+    ValueKind("large values that cancel", _Filler.cancelling, tests_range=True),
+    ValueKind("tiny values", _Filler.tiny, tests_range=True),
 )
 
 
@@ -111,7 +111,7 @@ def generator(random: Random) -> torch.Generator:
     return torch.Generator().manual_seed(random.getrandbits(32))
 
 
-def trials(kinds: Sequence[Kind], leaves: Sequence[Leaf], random: Random) -> Iterator[Trial]:
+def trials(kinds: Sequence[ValueKind], leaves: Sequence[Leaf], random: Random) -> Iterator[Trial]:
     """One of each kind that has a tensor to fill."""
     for kind in kinds:
         fitting = [leaf for leaf in leaves if _takes(leaf, kind)]
@@ -123,7 +123,7 @@ def trials(kinds: Sequence[Kind], leaves: Sequence[Leaf], random: Random) -> Ite
         yield Trial(kind, {leaf: kind.fill(filler, leaf) for leaf in random.sample(fitting, count)})
 
 
-def _takes(leaf: Leaf, kind: Kind) -> bool:
+def _takes(leaf: Leaf, kind: ValueKind) -> bool:
     # The rule may have read a constant of rank 0, and the match holds for that number only.
     is_free = leaf.type.number is None and leaf.data.numel() > 0
     return is_free and (kind.takes_integers or leaf.data.is_floating_point())

@@ -6,17 +6,18 @@ from random import Random
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import Term, Value
 
+from ..comparing import TOLERANCES, differs, first_of, is_inexact, largest, wide
 from . import extremes, running
 from .extremes import Trial
 from .running import Adjust, Computed, Inputs, Leaf, Resolve
 
 Tensors = Sequence[torch.Tensor]
 
-_TOLERANCES = {"bfloat16": 5e-2, "float16": 1e-2, "float32": 2e-4, "complex64": 2e-4}
 # Rules spell their constants, such as 1/√2, no more exactly than float32 does.
 _LEAST_TOLERANCE = 1e-5
 _SHAKEN_RUNS = 6
@@ -39,11 +40,11 @@ class Sides:
         self._parts = [
             part for value in (*roots, *answer) for part in running.parts(value, resolve)
         ]
-        self._tolerance = max(_TOLERANCES.get(v.dtype, _LEAST_TOLERANCE) for v in self._parts)
+        self._tolerance = max(_LEAST_TOLERANCE, *[TOLERANCES.get(v.dtype, 0) for v in self._parts])
         self.leaves = list(dict.fromkeys(part for part in self._parts if isinstance(part, Leaf)))
 
     def as_generated(self) -> Problem | None:
-        left = running.tensors_in(tuple([root.data for root in self._left]))
+        left = tree_leaves([root.data for root in self._left])
         return self._values(Trial(extremes.ORDINARY, {}), left)
 
     def on(self, trial: Trial) -> Problem | None:
@@ -99,12 +100,12 @@ class Sides:
         except IllTyped:
             # With no float64 kernel to ask, only a lost number or another integer is telling.
             pairs = zip(left, right, strict=True)
-            return [a.isfinite() & ~b.isfinite() if _is_inexact(a) else a != b for a, b in pairs]
+            return [a.isfinite() & ~b.isfinite() if is_inexact(a) else a != b for a, b in pairs]
         with contextlib.suppress(IllTyped):
             exact_right = self._exact(self._right, inputs)
         faults = []
         for index, truth in enumerate(exact):
-            noise = max(_largest(_wide(run[index]) - _wide(truth)) for run in shaken)
+            noise = max(largest(wide(run[index]) - wide(truth)) for run in shaken)
             is_stable = torch.stack([run[index].isfinite() == truth.isfinite() for run in shaken])
             wrong = _differs(truth, exact_right[index], _LEAST_TOLERANCE, noise=noise)
             was_right = ~_differs(truth, left[index], self._tolerance)
@@ -119,12 +120,12 @@ class Sides:
 
     def _overflows_in_some_order(self, inputs: Inputs) -> bool:
         """Kernels add in float32 and in any order, so near its limit the left is right by luck."""
-        if max(map(_largest, inputs.values())) <= extremes.HALF.max:
+        if max(map(largest, inputs.values())) <= extremes.HALF.max:
             return False
         sizes = []
 
         def without_signs(tensor: torch.Tensor) -> torch.Tensor:
-            sizes.append(_largest(tensor))
+            sizes.append(largest(tensor))
             return tensor.abs()
 
         self._exact(self._left, inputs, without_signs)
@@ -157,8 +158,8 @@ class Sides:
         # Where the pattern has no gradient, the output is free to have one.
         faults = _both(faults, [gradient.isfinite() for gradient in left])
         with contextlib.suppress(IllTyped):
-            wide = [self._backward(side, leaves, inputs, seed, is_wide=True) for side in sides]
-            faults = _both(faults, _apart(wide[0], wide[1], _LEAST_TOLERANCE, is_strict=False))
+            exact = [self._backward(side, leaves, inputs, seed, is_wide=True) for side in sides]
+            faults = _both(faults, _apart(exact[0], exact[1], _LEAST_TOLERANCE, is_strict=False))
         for leaf, *found in zip(leaves, left, right, faults, strict=True):
             if text := _described(*found):
                 return Problem(text, gradient_of=leaf)
@@ -214,19 +215,6 @@ def _spread(tensor: torch.Tensor) -> torch.Tensor:
     return torch.stack([tensor, tensor], -1)[..., 0]
 
 
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
-
-
-def _largest(tensor: torch.Tensor) -> float:
-    """The largest finite magnitude."""
-    return float(tensor.abs().nan_to_num(0, 0, 0).max()) if tensor.numel() else 0.0
-
-
 def _apart(left: Tensors, right: Tensors, tolerance: float, is_strict: bool) -> Tensors:
     return [_differs(a, b, tolerance, is_strict) for a, b in zip(left, right, strict=True)]
 
@@ -241,20 +229,18 @@ def _differs(
     """Which elements. NaN passes for an infinity on the left unless `is_strict`."""
     if left.dtype == right.dtype and torch.equal(left, right):
         return torch.zeros_like(left, dtype=torch.bool)
-    if not _is_inexact(left):
-        return (_wide(left) - _wide(right)).abs() > noise if noise else left != right
-    a, b = _wide(left), _wide(right)
-    # Ordinary inputs are of order 1, so a result that has cancelled still has their rounding.
-    slack = tolerance * max(_largest(a), 1.0) + noise
+    if not is_inexact(left):
+        return differs(left, right, noise)
+    a, b = wide(left), wide(right)
     counts = a.isfinite() | b.isfinite() | (a == -b) | (a.isinf() & is_strict)
-    return ~torch.isclose(b, a, rtol=0, atol=slack) & counts
+    # Ordinary inputs are of order 1, so a result that has cancelled still has their rounding.
+    return differs(a, b, tolerance * max(largest(a), 1.0) + noise) & counts
 
 
 def _described(left: torch.Tensor, right: torch.Tensor, faults: torch.Tensor) -> str | None:
     if not faults.any():
         return None
-    index = tuple(faults.nonzero()[0].tolist())
-    place = f"at {list(index)} " if index else ""
-    a, b = (running.shown(tensor[index].item()) for tensor in (left, right))
+    index, a, b = first_of(faults, left, right)
+    sides = f"the left is {running.shown(a)} and the right {running.shown(b)}"
     count = f"{int(faults.sum())} of {left.numel()} elements differ"
-    return f"{place}the left is {a} and the right {b} ({count})"
+    return f"{f'at {index} ' if index else ''}{sides} ({count})"

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
+from rewrite_engine.errors import first_line
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import Term, Type, Value
@@ -89,8 +91,7 @@ def _call(op: OpOverload, arguments: dict[str, Any], data_of: Callable[[Value], 
     try:
         result = op(*args, **kwargs)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise IllTyped(reason or type(error).__name__) from None
+        raise IllTyped(first_line(error)) from None
     is_several = isinstance(result, list | tuple)
     tensors = result if is_several else [result]
     if not tensors or not all(map(_is_usable, tensors)):
@@ -150,7 +151,7 @@ def run(
         operands = {id(operand): data_of(operand) for operand in value.operands}
         return _result(value, lambda operand: operands[id(operand)], is_wide)
 
-    return tensors_in(tuple(map(data_of, values)))
+    return tree_leaves([*map(data_of, values)])
 
 
 def _result(term: Term, data_of: Callable[[Value], Any], is_wide: bool) -> Any:
@@ -177,10 +178,6 @@ def parts(value: Value, resolve: Resolve) -> Iterator[Value]:
     for operand in value.operands if isinstance(value, Term) else ():
         yield from parts(operand, resolve)
     yield value
-
-
-def tensors_in(data: Any) -> list[torch.Tensor]:
-    return [t for item in data for t in tensors_in(item)] if isinstance(data, tuple) else [data]
 
 
 class Printer:

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rewrite_engine.errors import ModelError
+from rewrite_engine.errors import ModelError, first_line
 
 from ..emit.shells import shell_of
 from ..ops import fakes, schemas
@@ -160,9 +160,8 @@ def _run(module: fx.GraphModule, inputs: Sequence[Any], mode: FakeTensorMode) ->
                 with fakes.quiet():
                     graph.values[node] = _run_call(node, graph, mode)
             except Exception as error:
-                reason = str(error).strip().partition("\n")[0] or type(error).__name__
-                message = f"node `{node.name}` cannot run on inputs of these types: {reason}"
-                raise ModelError(message) from error
+                message = f"node `{node.name}` cannot run on inputs of these types"
+                raise ModelError(f"{message}: {first_line(error)}") from error
     return graph
 
 

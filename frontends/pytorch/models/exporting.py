@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from rewrite_engine.errors import ModelError
+from rewrite_engine.errors import ModelError, first_line
 
 from .inputs import Inputs
 
@@ -25,9 +25,8 @@ def export(module: nn.Module, examples: Inputs | None) -> ExportedProgram:
         with torch.inference_mode() if is_frozen else contextlib.nullcontext():
             return _keeping_contiguous(module, examples) or _exported(module, examples)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        message = f"{type(module).__name__} cannot be exported with these example inputs: {reason}"
-        raise ModelError(message) from error
+        message = f"{type(module).__name__} cannot be exported with these example inputs"
+        raise ModelError(f"{message}: {first_line(error)}") from error
 
 
 def _exported(module: nn.Module, examples: Inputs) -> ExportedProgram:

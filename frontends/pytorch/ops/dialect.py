@@ -9,6 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from rewrite_engine.errors import first_line
 from rewrite_engine.ir.dialect import IllTyped, NumberForTensor, Parameter
 from rewrite_engine.ir.sizes import Size, product
 from rewrite_engine.ir.terms import Op, Term, Type, Value, split_operands, unary_op
@@ -113,7 +114,7 @@ class TorchDialect:
                 with fakes.faking(self.mode), fakes.quiet():
                     self._types[key] = self.symbols.type(op(*args, **kwargs))
             except Exception as error:
-                reason = str(error).strip().partition("\n")[0]
+                reason = first_line(error)
                 raise IllTyped(
                     f"`{op}` cannot take {tuple(arguments.values())}: {reason}"
                 ) from None
@@ -176,23 +177,23 @@ def _item(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Term:
 
 
 def _accepts(op: OpOverload, name: str, value: Any) -> bool:
-    return _is_of_kind(schemas.kinds(op)[name], value, _takes_numbers(op) and name != "self")
+    return _is_of_kind(schemas.kinds(op)[name], value, takes_numbers(op) and name != "self")
 
 
 @functools.cache
-def _takes_numbers(op: OpOverload) -> bool:
+def takes_numbers(op: OpOverload) -> bool:
     """Export writes `add(x, 1)` with the overload for two tensors."""
     return op.namespace == "aten" and torch._C._should_allow_numbers_as_tensors(schemas.name_of(op))
 
 
-def _is_of_kind(kind: str, value: Any, takes_numbers: bool) -> bool:
+def _is_of_kind(kind: str, value: Any, or_number: bool) -> bool:
     if kind.startswith("Optional["):
-        return value is None or _is_of_kind(kind[9:-1], value, takes_numbers)
+        return value is None or _is_of_kind(kind[9:-1], value, or_number)
     if kind.startswith("List["):
         items = value if isinstance(value, tuple) else (value,) if "ensor" not in kind else None
         return items is not None and all(_is_of_kind(kind[5:-1], item, False) for item in items)
     if kind == "Tensor":
-        return isinstance(value, Value) or (takes_numbers and isinstance(value, _NUMBERS))
+        return isinstance(value, Value) or (or_number and isinstance(value, _NUMBERS))
     if kind in ("int", "SymInt"):
         return isinstance(value, int | Size) and not isinstance(value, bool)
     if kind in ("number", "float", "bool"):

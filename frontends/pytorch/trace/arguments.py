@@ -10,16 +10,16 @@ import torch
 from rewrite_engine.errors import ModelError
 
 from .tensors import TensorType
-from .trees import Form, build, difference, form_of, leaves
+from .trees import Outline, build, difference, leaves, outline_of
 
 
 @dataclass(frozen=True)
 class Arguments:
-    """The form of each argument, by name. An item of `*args` is named `args[0]` and so on."""
+    """The outline of each argument, by name. An item of `*args` is named `args[0]` and so on."""
 
     signature: inspect.Signature
-    positional: dict[str, Form]
-    keyword: dict[str, Form]
+    positional: dict[str, Outline]
+    keyword: dict[str, Outline]
 
     @classmethod
     def of(
@@ -31,28 +31,28 @@ class Arguments:
         tensors: list[Any] = []
         arguments = cls(
             signature,
-            {name: form_of(value, tensors) for name, value in positional.items()},
-            {name: form_of(value, tensors) for name, value in keyword.items()},
+            {name: outline_of(value, tensors) for name, value in positional.items()},
+            {name: outline_of(value, tensors) for name, value in keyword.items()},
         )
         return arguments, tensors
 
     @property
-    def forms(self) -> dict[str, Form]:
+    def outlines(self) -> dict[str, Outline]:
         return self.positional | self.keyword
 
     def tensor_paths(self) -> list[str]:
         """How the function reaches each of its tensors, such as `batch['image']`."""
         return [
             path
-            for name, form in self.forms.items()
-            for path, leaf in leaves(form, name)
+            for name, outline in self.outlines.items()
+            for path, leaf in leaves(outline, name)
             if isinstance(leaf, TensorType)
         ]
 
     def build(self, tensors: Iterator[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The positional and keyword arguments again, around other tensors."""
-        args = [build(form, tensors) for form in self.positional.values()]
-        return args, {name: build(form, tensors) for name, form in self.keyword.items()}
+        args = [build(outline, tensors) for outline in self.positional.values()]
+        return args, {name: build(outline, tensors) for name, outline in self.keyword.items()}
 
     def tensors_of_call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The tensors of a call, in the traced order. Refuses a call that does not fit."""
@@ -61,10 +61,10 @@ class Arguments:
         positional, keyword = _by_name(bound)
         given = positional | keyword
         tensors: list[Any] = []
-        for name, form in self.forms.items():
+        for name, outline in self.outlines.items():
             if name not in given:
                 raise ModelError(f"argument {name} was traced, but is missing")
-            _require_form(form, given.pop(name), name, tensors)
+            _require_outline(outline, given.pop(name), name, tensors)
         for name, value in given.items():
             self._require_default(name, value)
         return tensors
@@ -75,7 +75,7 @@ class Arguments:
             raise ModelError(f"argument {name} is given, but was not traced")
         captured: list[Any] = []
         found: list[Any] = []
-        _require_form(form_of(parameter.default, captured), value, name, found)
+        _require_outline(outline_of(parameter.default, captured), value, name, found)
         if any(old is not new for old, new in zip(captured, found, strict=True)):
             raise ModelError(
                 f"argument {name} was traced with its default, whose tensors are captured; "
@@ -83,17 +83,17 @@ class Arguments:
             )
 
     def match(self, other: "Arguments") -> bool:
-        """Whether the forms agree. The names of positional arguments do not count."""
+        """Whether the outlines agree. The names of positional arguments do not count."""
         if len(self.positional) != len(other.positional):
             return False
         if list(self.keyword) != list(other.keyword):
             return False
-        pairs = zip(self.forms.values(), other.forms.values(), strict=True)
+        pairs = zip(self.outlines.values(), other.outlines.values(), strict=True)
         return not any(difference(ours, theirs, "") for ours, theirs in pairs)
 
 
-def _require_form(form: Form, value: Any, name: str, tensors: list[Any]) -> None:
-    if message := difference(form, form_of(value, tensors), name):
+def _require_outline(outline: Outline, value: Any, name: str, tensors: list[Any]) -> None:
+    if message := difference(outline, outline_of(value, tensors), name):
         raise ModelError(f"argument {message}; trace the function again for these arguments")
 
 

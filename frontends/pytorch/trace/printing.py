@@ -8,22 +8,23 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
+from ..ops.schemas import name_of
 from .arguments import Arguments
 from .tensors import TensorType
-from .trees import Form, Immediate
+from .trees import Immediate, Outline
 
 _INDENT = "    "
 
 
 def format_function(
-    name: str, arguments: Arguments, result: Form, module: fx.GraphModule, types: bool
+    name: str, arguments: Arguments, result: Outline, module: fx.GraphModule, types: bool
 ) -> str:
     placeholders = module.graph.find_nodes(op="placeholder")
     inputs = iter([_declare(node, types) for node in placeholders])
     parameters = []
-    for parameter, form in arguments.forms.items():
-        text = _format_tree(form, inputs)
-        parameters.append(text if isinstance(form, TensorType) else f"{parameter}={text}")
+    for parameter, outline in arguments.outlines.items():
+        text = _format_tree(outline, inputs)
+        parameters.append(text if isinstance(outline, TensorType) else f"{parameter}={text}")
     captures = ", ".join(inputs)
     header = f"def {name}({', '.join(parameters)})"
     header += f" captures ({captures}):" if captures else ":"
@@ -59,9 +60,8 @@ def _format_constant(value: Any) -> str:
 
 
 def _op_name(target: Any) -> str:
-    if isinstance(target, OpOverload):
-        return target._schema.name.removeprefix("aten::")
-    return str(getattr(target, "__name__", target))
+    is_op = isinstance(target, OpOverload)
+    return name_of(target) if is_op else str(getattr(target, "__name__", target))
 
 
 def _declare(node: fx.Node, types: bool) -> str:
@@ -76,20 +76,20 @@ def _type_name(value: Any) -> str:
     return "None" if value is None else type(value).__name__
 
 
-def _format_tree(form: Form, tensors: Iterator[str]) -> str:
-    if isinstance(form, TensorType):
+def _format_tree(outline: Outline, tensors: Iterator[str]) -> str:
+    if isinstance(outline, TensorType):
         return next(tensors)
-    if isinstance(form, Immediate):
-        return " ".join(line.strip() for line in repr(form.value).splitlines())
-    parts = [_format_tree(child, tensors) for child in form.children]
-    kind = form.spec.type
+    if isinstance(outline, Immediate):
+        return " ".join(line.strip() for line in repr(outline.value).splitlines())
+    parts = [_format_tree(child, tensors) for child in outline.children]
+    kind = outline.spec.type
     if kind is list:
         return f"[{', '.join(parts)}]"
     if kind is tuple:
         return f"({', '.join(parts)}{',' if len(parts) == 1 else ''})"
-    labelled = zip(form.labels, parts, strict=True)
+    labelled = zip(outline.labels, parts, strict=True)
     if kind is dict:
         return f"{{{', '.join(f'{label[1:-1]}: {part}' for label, part in labelled)}}}"
     # Every named tuple has one pytree type, and keeps its own class as the context.
-    name = form.spec.context.__name__ if kind.__name__ == "namedtuple" else kind.__name__
+    name = outline.spec.context.__name__ if kind.__name__ == "namedtuple" else kind.__name__
     return f"{name}({', '.join(label.removeprefix('.') + '=' + part for label, part in labelled)})"

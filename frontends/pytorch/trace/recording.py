@@ -15,7 +15,7 @@ from rewrite_engine.errors import ModelError, RewriteError
 
 from .arguments import Arguments
 from .tensors import TensorSpec, TensorType, dense_strides
-from .trees import Form, Immediate, form_of, leaves, tensors_in
+from .trees import Immediate, Outline, leaves, outline_of, tensors_in
 
 _DATA: Any = torch.Tensor.data
 
@@ -35,7 +35,7 @@ class Recording:
     graph_module: fx.GraphModule
     inputs: tuple[GraphInput, ...]
     captures: tuple[torch.Tensor, ...]
-    result: Form
+    result: Outline
 
 
 def record(
@@ -73,7 +73,7 @@ def _record(
     paths = arguments.tensor_paths()
     # A fresh fake for each position, so that a tensor given twice is two inputs.
     fakes = [_fake_like(*pair, fake_mode) for pair in zip(examples, paths, strict=True)]
-    results: list[Form] = []
+    results: list[Outline] = []
 
     def flat_function(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         parameters.extend(tensors)
@@ -82,7 +82,7 @@ def _record(
         with captures:
             returned = fn(*args, **kwargs)
         outputs: list[torch.Tensor] = []
-        results.append(form_of(returned, outputs))
+        results.append(outline_of(returned, outputs))
         _check_result(results[0], outputs)
         return tuple(map(captures.to_fake, outputs))
 
@@ -167,7 +167,7 @@ class _Captures(TorchFunctionMode):
         return self._reals.get(id(result), result)
 
 
-def _check_result(result: Form, outputs: Sequence[object]) -> None:
+def _check_result(result: Outline, outputs: Sequence[object]) -> None:
     if any(isinstance(output, TensorSpec) for output in outputs):
         raise ModelError("the function returns a TensorSpec, which only stands for an argument")
     for path, leaf in leaves(result, "result"):

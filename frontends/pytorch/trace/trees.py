@@ -1,4 +1,4 @@
-"""The form of a pytree: its containers, its immediates and the types of its tensors."""
+"""The outline of a pytree: its containers, its immediates and the types of its tensors."""
 
 import copy
 from collections.abc import Iterator
@@ -26,13 +26,13 @@ class Container:
 
     spec: pytree.TreeSpec
     labels: tuple[str, ...]
-    children: tuple["Form", ...]
+    children: tuple["Outline", ...]
 
 
-Form = TensorType | Immediate | Container
+Outline = TensorType | Immediate | Container
 
 
-def form_of(value: Any, tensors: list[Any]) -> Form:
+def outline_of(value: Any, tensors: list[Any]) -> Outline:
     """Describe `value`, and append its tensors and stand-ins to `tensors`."""
     if isinstance(value, torch.Tensor | TensorSpec):
         tensors.append(value)
@@ -40,8 +40,8 @@ def form_of(value: Any, tensors: list[Any]) -> Form:
     children, spec = pytree.tree_flatten(value, is_leaf=lambda part: part is not value)
     if spec.is_leaf():
         return Immediate(_snapshot(value))
-    forms = tuple(form_of(child, tensors) for child in children)
-    return Container(spec, _labels(value, len(children)), forms)
+    outlines = tuple(outline_of(child, tensors) for child in children)
+    return Container(spec, _labels(value, len(children)), outlines)
 
 
 def _labels(container: Any, count: int) -> tuple[str, ...]:
@@ -63,26 +63,26 @@ def _snapshot(value: Any) -> Any:
     return snapshot if same_immediate(snapshot, value) else value
 
 
-def build(form: Form, tensors: Iterator[Any]) -> Any:
-    """A value of this form, with the next of `tensors` in the place of each tensor."""
-    if isinstance(form, TensorType):
+def build(outline: Outline, tensors: Iterator[Any]) -> Any:
+    """A value of this outline, with the next of `tensors` in the place of each tensor."""
+    if isinstance(outline, TensorType):
         return next(tensors)
-    if isinstance(form, Immediate):
-        return _snapshot(form.value)
-    return form.spec.unflatten([build(child, tensors) for child in form.children])
+    if isinstance(outline, Immediate):
+        return _snapshot(outline.value)
+    return outline.spec.unflatten([build(child, tensors) for child in outline.children])
 
 
-def leaves(form: Form, path: str) -> Iterator[tuple[str, TensorType | Immediate]]:
+def leaves(outline: Outline, path: str) -> Iterator[tuple[str, TensorType | Immediate]]:
     """Each leaf in order, with the expression that reaches it from `path`."""
-    if isinstance(form, Container):
-        for label, child in zip(form.labels, form.children, strict=True):
+    if isinstance(outline, Container):
+        for label, child in zip(outline.labels, outline.children, strict=True):
             yield from leaves(child, path + label)
     else:
-        yield path, form
+        yield path, outline
 
 
-def difference(expected: Form, found: Form, path: str) -> str | None:
-    """Say where two forms first differ, or return `None` if they do not."""
+def difference(expected: Outline, found: Outline, path: str) -> str | None:
+    """Say where two outlines first differ, or return `None` if they do not."""
     if isinstance(expected, Container) and isinstance(found, Container):
         if _same_container(expected, found):
             for label, *pair in zip(
@@ -107,13 +107,13 @@ def _same_container(left: Container, right: Container) -> bool:
     )
 
 
-def _summary(form: Form) -> str:
-    if isinstance(form, TensorType):
-        return f"a tensor {form}"
-    if isinstance(form, Immediate):
-        return f"the {type(form.value).__name__} {form.value!r}"
-    kind, context = form.spec.type.__name__, form.spec.context
-    size = f"a {kind} of length {len(form.children)}"
+def _summary(outline: Outline) -> str:
+    if isinstance(outline, TensorType):
+        return f"a tensor {outline}"
+    if isinstance(outline, Immediate):
+        return f"the {type(outline.value).__name__} {outline.value!r}"
+    kind, context = outline.spec.type.__name__, outline.spec.context
+    size = f"a {kind} of length {len(outline.children)}"
     return size if context is None else f"{size} ({context!r})"
 
 

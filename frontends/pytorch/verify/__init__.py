@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from rewrite_engine.errors import ModelError, VerificationError
+from rewrite_engine.errors import ModelError, VerificationError, first_line
 from rewrite_engine.frontend import Orders, Outcome
 from rewrite_engine.report.summary import Report
 
@@ -25,11 +25,7 @@ from .values import difference, least_tolerance
 
 
 def verify_outcome(
-    model: Any,
-    outcome: Outcome,
-    part: FxPart,
-    examples: Inputs | None,
-    report: Report | None = None,
+    model: Any, outcome: Outcome, part: FxPart, examples: Inputs | None, report: Report
 ) -> None:
     """Raises `VerificationError` if the two models differ, and `ModelError` if they cannot run."""
     with fakes.for_real():
@@ -38,8 +34,8 @@ def verify_outcome(
         try:
             expected = pair.run_original(values)
         except Exception as error:
-            message = f"cannot verify: the original model fails on its examples: {_reason(error)}"
-            raise ModelError(message) from error
+            message = "cannot verify: the original model fails on its examples"
+            raise ModelError(f"{message}: {first_line(error)}") from error
         pair.compare(values, expected, "on the example inputs")
 
         sizes = DynamicSizes(part.annotated, pair.placeholders, values)
@@ -59,7 +55,7 @@ def verify_outcome(
 class _Pair:
     """Both models as modules that take the same call."""
 
-    def __init__(self, model: Any, outcome: Outcome, part: FxPart, report: Report | None) -> None:
+    def __init__(self, model: Any, outcome: Outcome, part: FxPart, report: Report) -> None:
         self.model, self.outcome, self.part, self.report = model, outcome, part, report
         self.original, self.optimized = _as_module(model), _as_module(outcome.model)
         _require_data(tensors_of(self.original), "the model's")
@@ -108,7 +104,7 @@ class _Pair:
         try:
             found = run(self.optimized, self.optimized, reordered)
         except Exception as error:
-            message = f"the optimized model fails {where}: {_reason(error)}"
+            message = f"the optimized model fails {where}: {first_line(error)}"
             raise VerificationError("\n".join([message, *explain()])) from error
         orders = self.outcome.input_orders, self._output_orders()
         if mismatch := next(self._mismatches(expected, found, *orders), None):
@@ -168,7 +164,3 @@ def _reordered(values: list[Any], orders: Orders) -> list[Any]:
         value.permute(orders[position]).contiguous() if position in is_moved else value
         for position, value in enumerate(values)
     ]
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -15,14 +15,10 @@ from .values import difference
 
 
 def blame(
-    rewritten: FxPart,
-    old_inputs: list[Any],
-    new_inputs: list[Any],
-    tolerance: float,
-    report: Report | None,
+    part: FxPart, old_inputs: list[Any], new_inputs: list[Any], tolerance: float, report: Report
 ) -> list[str]:
     """The lines of an error message, for inputs on which the two models are known to differ."""
-    lowered, emitted = rewritten.lowered, rewritten.emitted
+    lowered, emitted = part.lowered, part.emitted
     stored = lowered.annotated.stored
     new_stored = {new: stored[old] for old, new in emitted.inputs.items() if old in stored}
     new_stored |= {constant.node: constant.tensor for constant in emitted.constants}
@@ -32,7 +28,7 @@ def blame(
     lines: list[str] = []
     suspects: list[str] = []
     agreed: set[int] = set()
-    for origin, index in sorted(set(_equalities(rewritten))):
+    for origin, index in sorted(set(_equalities(part))):
         old, new = lowered.sources[origin], emitted.nodes.get(index)
         if old not in olds or new is None or new.graph is not emitted.graph or new._erased:
             continue
@@ -44,17 +40,16 @@ def blame(
         lines.append(f"  first value that differs: `{old.name}`{now} {how}")
         if source := lowered.source_line(origin):
             lines.append(f"  from {source}")
-        suspects = _builders(rewritten, index, agreed)
+        suspects = _builders(part, index, agreed)
         break
-    if report is not None:
-        suspects = suspects or _unseen_rules(rewritten, report)
-        suspects = suspects or [name for name, rule in report.rules.items() if rule.kept]
-    elif not suspects:
-        suspects = _all_builders(rewritten)
+    # A rule may have had an effect that no node shows: it removed an op, or worked in a branch.
+    built = Counter(name for node in part.graph.nodes for name in node.rules)
+    suspects = suspects or [name for name, rule in report.rules.items() if rule.kept > built[name]]
+    suspects = suspects or [name for name, rule in report.rules.items() if rule.kept]
     if suspects:
         lines.append(f"  rules behind it: {', '.join(suspects)}")
     # A false step may be several steps before the one that built a node.
-    matched = [name for name, rule in report.rules.items() if rule.matches] if report else []
+    matched = [name for name, rule in report.rules.items() if rule.matches]
     if others := [name for name in matched if name not in suspects]:
         lines.append(f"  other rules that matched: {', '.join(others)}")
     return lines
@@ -84,12 +79,12 @@ def _values(module: Any, stored: dict[fx.Node, Any], inputs: list[Any]) -> dict[
     return recorder.seen
 
 
-def _equalities(rewritten: FxPart) -> Iterator[tuple[int, int]]:
+def _equalities(part: FxPart) -> Iterator[tuple[int, int]]:
     """Pairs of an old and a new node that the rules hold to have one value.
 
     An op that was removed has no new node, but whatever read it now reads its supposed equal.
     """
-    old, new = rewritten.lowered.graph, rewritten.graph
+    old, new = part.lowered.graph, part.graph
     pairs = list(zip(old.outputs, new.outputs, strict=True))
     for index, node in enumerate(new.nodes):
         if node.equals is not None:
@@ -103,9 +98,9 @@ def _equalities(rewritten: FxPart) -> Iterator[tuple[int, int]]:
             yield origin, index
 
 
-def _builders(rewritten: FxPart, index: int, agreed: set[int]) -> list[str]:
+def _builders(part: FxPart, index: int, agreed: set[int]) -> list[str]:
     """The rules that built a node, and those before it back to values that are right."""
-    nodes = rewritten.graph.nodes
+    nodes = part.graph.nodes
     names: list[str] = []
     pending, seen = [index], {*agreed, index}
     for position in pending if index not in agreed else ():
@@ -113,15 +108,3 @@ def _builders(rewritten: FxPart, index: int, agreed: set[int]) -> list[str]:
         pending += [operand for operand in nodes[position].inputs if operand not in seen]
         seen.update(nodes[position].inputs)
     return list(dict.fromkeys(filter(None, names)))
-
-
-def _all_builders(rewritten: FxPart) -> list[str]:
-    names = [name for node in rewritten.graph.nodes for name in node.rules if name]
-    names += [name for child in rewritten.bodies.values() for name in _all_builders(child)]
-    return list(dict.fromkeys(names))
-
-
-def _unseen_rules(rewritten: FxPart, report: Report) -> list[str]:
-    """Those with an effect that no node shows: they removed an op, or worked inside a branch."""
-    built = Counter(name for node in rewritten.graph.nodes for name in node.rules)
-    return [name for name, rule in report.rules.items() if rule.kept > built[name]]

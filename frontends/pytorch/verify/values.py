@@ -7,16 +7,8 @@ from torch.utils import _pytree as pytree
 
 from rewrite_engine.ir.terms import Graph
 
-_TOLERANCES = {
-    "float64": 1e-9,
-    "complex128": 1e-9,
-    "float32": 1e-4,
-    "complex64": 1e-4,
-    "float16": 1e-2,
-    "complex32": 1e-2,
-    "bfloat16": 5e-2,
-}
-"""Each is a share of the largest magnitude in the expected tensor."""
+from ..comparing import TOLERANCES, differs, first_of, is_inexact, largest
+
 _NARROW_FLOAT = 0.25
 _QUANTIZED = 2e-2
 """Two steps of eight bits: the least change before a quantise can move its result by one."""
@@ -25,7 +17,7 @@ _QUANTIZED = 2e-2
 def least_tolerance(graph: Graph) -> float:
     """An output is no more precise than the coarsest value that is computed on the way."""
     computed = [node for node in graph.nodes if node.inputs and not node.type.constant]
-    tolerances = [_TOLERANCES.get(node.type.dtype, 0.0) for node in computed]
+    tolerances = [TOLERANCES.get(node.type.dtype, 0.0) for node in computed]
     tolerances += [_QUANTIZED for node in computed if "::quantize_" in f"::{node.op.name}"]
     return max(tolerances, default=0.0)
 
@@ -57,26 +49,18 @@ def _leaf_difference(old: Any, new: Any, least: float) -> str | None:
 
 def _tensor_difference(old: torch.Tensor, new: torch.Tensor, least: float) -> str | None:
     dtype, allowed = old.dtype, 0.0
-    if dtype.is_floating_point or dtype.is_complex:
-        tolerance = max(least, _TOLERANCES.get(_name(dtype), _NARROW_FLOAT))
-        old, new = (
-            t.to(torch.complex128 if dtype.is_complex else torch.float64) for t in (old, new)
-        )
+    if is_inexact(old):
         # Infinities, and the huge numbers that masks hold in their place, set no scale.
-        ordinary = old.abs()[old.abs() < torch.finfo(dtype).max / 2]
-        allowed = tolerance * ordinary.max().item() if ordinary.numel() else 0.0
-        is_wrong = ~torch.isclose(new, old, rtol=0.0, atol=allowed, equal_nan=True)
+        scale = largest(old, below=torch.finfo(dtype).max / 2)
+        allowed = max(least, TOLERANCES.get(_name(dtype), _NARROW_FLOAT)) * scale
     elif dtype in (torch.int8, torch.uint8) and least == _QUANTIZED:
         allowed = 1
-        is_wrong = (old.int() - new.int()).abs() > allowed
-    else:
-        is_wrong = old != new
-    if not is_wrong.any():
+    if not (faults := differs(old, new, allowed)).any():
         return None
-    first = tuple(is_wrong.nonzero()[0].tolist())
+    index, expected, found = first_of(faults, old, new)
     return (
-        f"is {new[first].item()!r} at {list(first)}, not {old[first].item()!r} "
-        f"({int(is_wrong.sum()):,} of {old.numel():,} elements are off by more than {allowed:.2g})"
+        f"is {found!r} at {index}, not {expected!r} "
+        f"({int(faults.sum()):,} of {old.numel():,} elements are off by more than {allowed:.2g})"
     )
 
 

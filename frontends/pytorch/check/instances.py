@@ -23,20 +23,20 @@ from rewrite_engine.language.patterns import walk as walk_parts
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.unify import Bindings
 
-from .calls import CallMaker, may_have_several_results, members
-from .draws import Draws, Harvest, Style
+from .arguments import ArgumentSource, Style, Suggestions
+from .calls import CallBuilder, may_have_several_results, members
 from .running import Computed
 
 _TRIES_PER_SITE = 6
 _HARD = 150
-"""Calls per instance past which a search starts from its last find more often than afresh."""
+"""Calls per instance past which an attempt starts from its last find more often than afresh."""
 
 
 @dataclass(frozen=True)
 class Instance:
     """The first sites of a query as real calls; all of them, once it has `answers` or a `fault`."""
 
-    harvest: Harvest
+    suggested: Suggestions
     terms: dict[str, Computed] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     """The generated value of each variable."""
@@ -57,7 +57,7 @@ class _Miss(Exception):
     """A call does not fit. The arguments say why: a text, or the condition that failed."""
 
 
-class Search:
+class InstanceFinder:
     """Keeps the furthest attempt, and tries again from a random point along it.
 
     `only` holds the ops to try in place of every described one.
@@ -75,9 +75,9 @@ class Search:
         self._sites = _bottom_up(query.sites)
         self._ops = [self._candidates(site, only) for site in self._sites]
         self._aliases = _aliases(query)
-        self._stages = _stages(query, self._sites, self._aliases)
+        self._early_tests = _early_tests(query, self._sites, self._aliases)
         self._nearby = [_literals(_clauses_about(site, query)) for site in self._sites]
-        self._harvest = Harvest().plus(_literals(query.rule.clauses))
+        self._suggested = Suggestions().plus(_literals(query.rule.clauses))
         self._literals = _literals((query.rule.roots, query.rule.output, *query.rule.clauses))
         self._last: Instance | None = None
         self._furthest: tuple[tuple[int, int], Any] = ((-1, 0), "")
@@ -107,12 +107,12 @@ class Search:
         """One climb, in one style, until it reaches an instance or stops making headway."""
         style = Style.draw(self.random, is_small, self._literals)
         is_hard = self.calls > _HARD * self.found
-        hints = self._last.terms if self._last and is_hard and self.random.random() < 0.8 else {}
-        best, idle = [Instance(self._harvest)], 0
-        while idle < (4 if hints else 2 + (len(best) - 1) ** 2 * 4):
+        last = self._last.terms if self._last and is_hard and self.random.random() < 0.8 else {}
+        best, idle = [Instance(self._suggested)], 0
+        while idle < (4 if last else 2 + (len(best) - 1) ** 2 * 4):
             back = min(int(self.random.expovariate(0.5)), len(best) - 1)
             path = best[: min(len(best) - back, len(self._sites))]
-            while len(path) <= len(self._sites) and (step := self._extend(path[-1], style, hints)):
+            while len(path) <= len(self._sites) and (step := self._extend(path[-1], style, last)):
                 path.append(step)
                 if step.fault:
                     break
@@ -137,21 +137,21 @@ class Search:
             return list(filter(may_have_several_results, ops))
         return ops
 
-    def _extend(self, state: Instance, style: Style, hints: Mapping[str, Computed]) -> Any:
+    def _extend(self, state: Instance, style: Style, last: Mapping[str, Computed]) -> Any:
         depth = len(state.terms)
-        site, hint = self._sites[depth], hints.get(self._sites[depth].owner)
+        site, earlier = self._sites[depth], last.get(self._sites[depth].owner)
         name = self.random.choice(self._ops[depth])
-        name = hint.name if hint and len(self._ops[depth]) < 5 else name
-        harvest = state.harvest.plus(self._nearby[depth] * 3)
+        name = earlier.name if earlier and len(self._ops[depth]) < 5 else name
+        suggested = state.suggested.plus(self._nearby[depth] * 3)
         shapes: list[Any] = [v.shape for t in state.terms.values() for v in (*t.operands, t)]
         for _ in range(_TRIES_PER_SITE):
             self.calls += 1
             values = dict(state.values)
-            draws = Draws(self.random, style, harvest, shapes)
-            maker = CallMaker(draws, values, self._aliases, hint)
-            may_swap = name in self.context.rules.commutative and draws.chance(0.2)
+            source = ArgumentSource(self.random, style, suggested, shapes)
+            builder = CallBuilder(source, values, self._aliases, earlier)
+            may_swap = name in self.context.rules.commutative and source.chance(0.2)
             try:
-                made = maker.make(name, site.pattern, may_swap)
+                made = builder.make(name, site.pattern, may_swap)
                 term = Computed(self.context.dialect.normalised(made), made.data)
                 return self._matched(state, site, term, values)
             except IllTyped as error:
@@ -169,14 +169,14 @@ class Search:
     ) -> Instance:
         depth = len(state.terms)
         values[site.owner] = term
-        new = Instance(state.harvest, {**state.terms, site.owner: term}, values)
+        new = Instance(state.suggested, {**state.terms, site.owner: term}, values)
         signature = Signature(term.op, tuple([v.type for v in term.operands]), term.type)
         try:
             is_named = op_fits(site, term.op, self.context)
             matched = Matched(signature, site.owner)
             fits = match_site(site, matched, self.context) if is_named else []
         except Exception as error:
-            return Instance(new.harvest, new.terms, values, fault=str(failure(error)))
+            return Instance(new.suggested, new.terms, values, fault=str(failure(error)))
         self.random.shuffle(fits)
         for fit, links in fits:
             own = exported(site, fit)
@@ -186,8 +186,8 @@ class Search:
                 and (linked := _linked(site, matched, links, state, new)) is not None
             ):
                 values |= linked | {name: new.resolve(v) for name, v in own.items()}
-                harvest = state.harvest.plus(self._early_values(depth, values))
-                new = Instance(harvest, new.terms, values, bindings)
+                suggested = state.suggested.plus(self._early_values(depth, values))
+                new = Instance(suggested, new.terms, values, bindings)
                 return self._answered(new) if depth + 1 == len(self._sites) else new
         conditions = " and ".join(f"`{show(clause)}`" for clause in site.clauses)
         reason = f"the pattern{' with ' * bool(conditions)}{conditions} did not match"
@@ -196,7 +196,7 @@ class Search:
     def _early_values(self, depth: int, values: Bindings) -> Iterator[Any]:
         """Evaluates the parts of conditions that this site completes, so as to fail early."""
         known = {a: values[b] for a, b in self._aliases.items() if b in values} | values
-        for index, (clause, part) in enumerate(self._stages[depth]):
+        for index, (clause, part) in enumerate(self._early_tests[depth]):
             try:
                 value = evaluate(part, known, self.context)
             except Declined:
@@ -214,12 +214,12 @@ class Search:
         try:
             found = outputs(self.query, state.bindings, [r.type for r in roots], self.context)
         except RuleFailed as error:
-            return Instance(state.harvest, state.terms, state.values, fault=str(error))
+            return Instance(state.suggested, state.terms, state.values, fault=str(error))
         if not found:
             reason = "the pattern matched, but its conditions or its output always declined"
             raise _Miss((len(self._sites), 0), reason)
         answers = [values for _, values in found]
-        return Instance(state.harvest, state.terms, state.values, state.bindings, answers)
+        return Instance(state.suggested, state.terms, state.values, state.bindings, answers)
 
 
 def _linked(
@@ -265,7 +265,7 @@ def _aliases(query: Query) -> dict[str, str]:
     return aliases
 
 
-def _stages(
+def _early_tests(
     query: Query, sites: Sequence[Site], aliases: Mapping[str, str]
 ) -> list[list[tuple[Any, Any]]]:
     """For each site, the parts of conditions that it makes computable, each with its condition."""

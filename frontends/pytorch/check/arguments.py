@@ -28,7 +28,7 @@ _WORDS = {
     "mode": ["constant", "reflect", "replicate", "circular"],
     "padding": ["same", "valid"],
 }
-_LARGEST_HARVESTED = 1024
+_LARGEST_SUGGESTED = 1024
 _REACH = 2
 _CONVOLUTION = re.compile(r"convolution|conv([123])d")
 
@@ -51,7 +51,7 @@ class Style:
     def draw(random: Random, is_small: bool, literals: Iterable[Any]) -> "Style":
         # One of the rule's numbers may be a threshold, as in `clamp(x, 0, 6)`.
         numbers = [abs(n) for n in literals if type(n) in (int, float)]
-        large = [n for n in numbers if _REACH <= n <= _LARGEST_HARVESTED]
+        large = [n for n in numbers if _REACH <= n <= _LARGEST_SUGGESTED]
         # Equal extents hide shape errors and so show silent ones; distinct ones do the opposite.
         extents = random.choice(
             [(2,), (3,), (2, 3, 4, 5), (2, 3, 4, 5), (4,), (2, 4, 6), (1, 2, 3), (1, 2, 3, 4)]
@@ -70,15 +70,15 @@ class Style:
 
 
 @dataclass
-class Harvest:
+class Suggestions:
     """Values that a rule mentions or computes, and so is likely to ask for."""
 
     numbers: list[Any] = field(default_factory=list)
     words: list[str] = field(default_factory=list)
     lists: list[Sizes] = field(default_factory=list)
 
-    def plus(self, values: Iterable[Any]) -> "Harvest":
-        more = Harvest(list(self.numbers), list(self.words), list(self.lists))
+    def plus(self, values: Iterable[Any]) -> "Suggestions":
+        more = Suggestions(list(self.numbers), list(self.words), list(self.lists))
         for value in values:
             if type(value) in (int, float):
                 more.numbers.append(value)
@@ -90,12 +90,12 @@ class Harvest:
 
 
 @dataclass
-class Draws:
+class ArgumentSource:
     """The source of one call's arguments."""
 
     random: Random
     style: Style
-    harvest: Harvest
+    suggested: Suggestions
     shapes: list[Sizes]
     """Those of the instance's tensors so far."""
     operands: list[Sizes] = field(default_factory=list)
@@ -116,7 +116,7 @@ class Draws:
             return None if is_absent else self.argument(op, name, kind[9:-1], variable)
         if kind == "Operand" and not is_tensor and self.chance(0.4):
             number = self._number()
-            is_literal = self.chance(0.7) or abs(number) > _LARGEST_HARVESTED
+            is_literal = self.chance(0.7) or abs(number) > _LARGEST_SUGGESTED
             return number if is_literal else Leaf(torch.tensor(float(number)), is_constant=True)
         if _CONVOLUTION.fullmatch(op) and self.operands and self.chance(0.7):
             fitting = self._for_convolution(op, name, variable or Var(name))
@@ -161,21 +161,23 @@ class Draws:
         if kind == "ScalarType":
             return schemas.DTYPES[schemas.TORCH_DTYPES[self._other_dtype()]]
         if kind == "str":
-            return choice(_WORDS.get(name, []) + self.harvest.words or [""])
+            return choice(_WORDS.get(name, []) + self.suggested.words or [""])
         return None
 
     def _number(self) -> Any:
-        is_harvested = self.harvest.numbers and self.chance(0.6)
-        number = self.random.choice(self.harvest.numbers if is_harvested else _NUMBERS)
-        return 1 / number if is_harvested and number and self.chance(0.2) else number
+        is_suggested = self.suggested.numbers and self.chance(0.6)
+        number = self.random.choice(self.suggested.numbers if is_suggested else _NUMBERS)
+        return 1 / number if is_suggested and number and self.chance(0.2) else number
 
-    def _harvested_integers(self) -> list[int]:
-        return [n for n in self.harvest.numbers if type(n) is int and abs(n) <= _LARGEST_HARVESTED]
+    def _suggested_integers(self) -> list[int]:
+        return [
+            n for n in self.suggested.numbers if type(n) is int and abs(n) <= _LARGEST_SUGGESTED
+        ]
 
     def _integer(self, name: str) -> int:
         shape, choice = self._subject, self.random.choice
-        if self.chance(0.2) and (harvested := self._harvested_integers()):
-            return choice(harvested)
+        if self.chance(0.2) and (integers := self._suggested_integers()):
+            return choice(integers)
         if "dim" in name or "axis" in name:
             return self.random.randrange(-1, len(shape) + self.chance(0.1))
         if name.endswith(("_min", "_max")):
@@ -183,7 +185,7 @@ class Draws:
         return choice([0, 1, 1, 1, 2, 2, 3, -1, *shape[-2:]])
 
     def _other_dtype(self) -> str:
-        named = [word for word in self.harvest.words if word in schemas.TORCH_DTYPES]
+        named = [word for word in self.suggested.words if word in schemas.TORCH_DTYPES]
         if named and self.chance(0.4):
             return self.random.choice(named)
         others = [*dict.fromkeys(_DTYPES), "int8", "uint8", self.style.dtype, self.style.dtype]
@@ -234,7 +236,7 @@ class Draws:
         return Leaf(data.to(kind).reshape(shape), is_constant)
 
     def _extent(self) -> int:
-        if self.chance(0.05) and (sizes := [n for n in self._harvested_integers() if n > 0]):
+        if self.chance(0.05) and (sizes := [n for n in self._suggested_integers() if n > 0]):
             return self.random.choice(sizes)
         return self.random.choice(self.style.extents)
 
@@ -246,7 +248,7 @@ class Draws:
     def _shape(self) -> Sizes:
         """A new tensor's: most ops need it related to that of another."""
         choice = self.random.choice
-        if self.chance(0.15) and (wanted := self._harvested_shapes()):
+        if self.chance(0.15) and (wanted := self._suggested_shapes()):
             return choice(wanted)
         known = self.operands if self.operands and self.chance(0.9) else self.shapes
         if not known or self.chance(0.05):
@@ -270,18 +272,18 @@ class Draws:
             ]
         )
 
-    def _harvested_shapes(self) -> list[Sizes]:
+    def _suggested_shapes(self) -> list[Sizes]:
         return [
             sizes
-            for sizes in self.harvest.lists
+            for sizes in self.suggested.lists
             if min(sizes, default=1) > 0 and math.prod(sizes) <= MAX_ELEMENTS
         ]
 
     def _integers(self, op: str, name: str) -> Sizes:
         shape = self._subject
-        if self.harvest.lists and self.chance(0.15):
-            return self.random.choice(self.harvest.lists)
-        makers: dict[str, Callable[[Sizes], Sequence[int]]] = {
+        if self.suggested.lists and self.chance(0.15):
+            return self.random.choice(self.suggested.lists)
+        builders: dict[str, Callable[[Sizes], Sequence[int]]] = {
             "permute": self._permutation,
             "view": self._reshaped,
             "expand": self._expanded,
@@ -298,8 +300,10 @@ class Draws:
             "split_sizes": lambda shape: (1, self.random.choice(shape or (1,)) - 1),
             "size": lambda _: self._fresh_shape(self.style.rank),
         }
-        maker = makers.get(op) or makers.get(name) or self.random.choice(list(makers.values()))
-        return tuple(maker(shape))
+        builder = (
+            builders.get(op) or builders.get(name) or self.random.choice(list(builders.values()))
+        )
+        return tuple(builder(shape))
 
     def _permutation(self, shape: Sizes) -> list[int]:
         axes = list(range(len(shape)))
