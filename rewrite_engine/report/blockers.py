@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
 
-from rewrite_engine.ir.terms import OPAQUE, Graph
+from rewrite_engine.ir.terms import OPAQUE, Graph, Signature
 from rewrite_engine.language.evaluate import Context
 
 _FAMILY = "takes_any_layout"
@@ -32,6 +32,7 @@ class Causes:
         self.conversion = conversion
         self.outputs = set(graph.outputs)
         self._kinds: dict[int, _Kind] = {}
+        self._described: dict[Signature, _Kind] = {}
         self._holders: dict[int, str] = {}
 
     @functools.cached_property
@@ -117,6 +118,8 @@ class Causes:
             return _Kind.CONVERTS
         if self.context.is_member(node.op, _FAMILY):
             return _Kind.PASSES_ON
-        description = self.context.description(self.graph.signature(node).term())
-        is_free = description is not None and _FREE_ROLES.issuperset(description.roles.values())
-        return _Kind.PASSES_ON if is_free else _Kind.NEEDS_LAYOUT
+        if (signature := self.graph.signature(node)) not in self._described:
+            description = self.context.description(signature.term())
+            is_free = description is not None and _FREE_ROLES.issuperset(description.roles.values())
+            self._described[signature] = _Kind.PASSES_ON if is_free else _Kind.NEEDS_LAYOUT
+        return self._described[signature]

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from ..ops import schemas
+from ..lower.held import CASTS
 from ..ops.calls import Annotated
 from .builder import Builder
 
@@ -22,7 +22,6 @@ _RELATIONS = {
     ">=": operator.ge,
 }
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
-_CASTS = ("to", "_to_copy", "type_as")
 
 _Assertion = tuple[str, Callable[[Builder], fx.Node]]
 """A message, and what writes the condition."""
@@ -43,7 +42,7 @@ def assert_assumptions(builder: Builder) -> None:
 
 def _on_inputs(builder: Builder) -> Iterator[_Assertion]:
     old, symbols = builder.lowered.annotated, builder.dialect.symbols
-    has_cast = any(schemas.name_of(call.op) in _CASTS for call in old.calls.values())
+    has_cast = bool(old.calls_named(*CASTS))
     for source, new in builder.inputs.items():
         leaves = pytree.tree_flatten_with_path(builder.values[new])[0] if source.users else []
         for path, value in leaves:

@@ -17,7 +17,7 @@ from rewrite_engine.ir.terms import Op, Type, unary_op
 from ..lower.lowering import Lowered
 from ..lower.propagate import run_node
 from ..ops import fakes, schemas, spelling
-from ..ops.calls import GUARDS, Call, Observed
+from ..ops.calls import GUARDS, Call, Observed, map_arg
 from ..ops.dialect import target_of
 from ..ops.fake_memo import FakeMemo
 from ..ops.symbols import Source
@@ -47,12 +47,13 @@ def _style(lowered: Lowered) -> Style:
     graph = lowered.annotated
     if lowered.is_edge:
         return Style.EDGE
-    if graph.observed or any(not schemas.unwrap(node.target) for node in graph.calls):
+    if graph.observed or any(call.kwargs is not node.kwargs for node, call in graph.calls.items()):
         return Style.PYTHON
-    is_composite = any(map(_is_beyond_core, {call.op for call in graph.calls.values()}))
+    is_composite = any(map(_is_beyond_core, graph.by_op))
     return Style.COMPOSITE if is_composite else Style.CORE
 
 
+@functools.cache
 def _is_beyond_core(op: OpOverload) -> bool:
     gives_tensor = any("Tensor" in str(result.type) for result in op._schema.returns)
     return gives_tensor and schemas.is_composite(op) and torch.Tag.core not in op.tags
@@ -85,50 +86,63 @@ class Builder:
         self._sizes: dict[Any, fx.Node] = {}
         self._contiguous: dict[fx.Node, fx.Node] = {}
         self._restrided: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
-        self._seen = {call.op for call in lowered.annotated.calls.values()}
+        self._seen = lowered.annotated.by_op.keys()
         self._targets: dict[OpOverload, Any] = {}
-        self._memo = FakeMemo()
+        self._written: dict[tuple[Op, int], tuple[fx.Node, fx.Node]] = {}
+        """For an op of one operand and a rank, a node that spells it, and that node's operand."""
+        self._name_for = functools.cache(self.graph._target_to_str)
+        self._memo = FakeMemo(self.dialect)
 
     def add(
         self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str | None = None
     ) -> fx.Node:
-        # Given the arguments, `create_node` would search them all for sizes to warn of.
-        node = self.graph.create_node(kind, target, name=name)
-        node._update_args_kwargs(args, kwargs)
+        """`Graph.create_node` in half its time. A `name` is an old node's, and so is legal."""
+        graph, names = self.graph, self.graph._graph_namespace
+        if name is None or name in names._used_names:
+            name = names.create_name(name or self._name_for(target), None)
+        else:
+            names._used_names.add(name)
+            base, _, number = name.rpartition("_")
+            if number.isdigit():
+                names._base_count[base] = int(number)
+        node = fx.Node(graph, name, kind, target, args, kwargs)
+        names._obj_to_name[node] = name
+        graph._insert(node)
+        graph._find_nodes_lookup_table.insert(node)
+        graph._len += 1
         self.values[node] = value
         return node
 
-    def like(self, old: fx.Node, args: Any, kwargs: Any, value: Any) -> fx.Node:
-        node = self.add(old.op, old.target, args, kwargs, value, old.name)
-        if old.type is not None:
-            node.type = old.type
-        if old.op == "placeholder" and node.name != old.name:
-            # Export keeps an input's name even if it is a builtin's, and its signature says so.
-            node.name = old.name
-        return node
-
     def copied(self, old: fx.Node, argument: Callable[[fx.Node], Any]) -> fx.Node:
-        """The old call on other arguments, with its old fake value."""
-        annotated = self.lowered.annotated
-        args, kwargs = fx.node.map_arg((old.args, old.kwargs), argument)
-        new = self.like(old, args, kwargs, annotated.values.get(old))
+        """The old node on other arguments, with its old fake value."""
+        annotated, args, kwargs = self.lowered.annotated, old.args, old.kwargs
+        mapped = map_arg(args, argument), kwargs and map_arg(kwargs, argument)
+        new = self.add(old.op, old.target, *mapped, annotated.values.get(old), old.name)
+        if old.type is not None:
+            new.type = old.type
         if call := annotated.calls.get(old):
-            self.calls[new] = Call(call.op, dict(fx.node.map_arg(call.arguments, argument)))
+            # A Python function's own arguments are not those of the op that it comes to.
+            given = mapped if call.kwargs is kwargs else map_arg((call.args, call.kwargs), argument)
+            self.calls[new] = Call(call.op, *given)
         elif observed := annotated.observed.get(old):
             self.observed[new] = observed
         return new
 
-    def again(self, node: fx.Node, operand: fx.Node, replacement: fx.Node) -> fx.Node:
-        """A new node's call once more, on another operand."""
+    def again(
+        self, node: fx.Node, old: fx.Node, operand: fx.Node, type: Type, name: str | None = None
+    ) -> fx.Node:
+        """A new node's call once more, with `operand` in the place of `old`."""
 
         def argument(given: fx.Node) -> fx.Node:
-            return replacement if given is operand else given
+            return operand if given is old else given
 
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), argument)
-        new = self.add(node.op, node.target, args, kwargs, None)
-        op, arguments = self.calls[node]
-        self.calls[new] = Call(op, dict(fx.node.map_arg(arguments, argument)))
-        self.evaluate(new, self.type_of(node))
+        call = self.calls[node]
+        given = map_arg((call.args, call.kwargs), argument)
+        is_python = self.style is Style.PYTHON
+        args, kwargs = map_arg((node.args, node.kwargs), argument) if is_python else given
+        new = self.add(node.op, node.target, args, kwargs, None, name)
+        self.calls[new] = Call(call.op, *given)
+        self.evaluate(new, type)
         return new
 
     def object(self, reason: str, *remedies: Iterable[fx.Node]) -> None:
@@ -137,7 +151,7 @@ class Builder:
 
     def run(self, node: fx.Node, operands: Mapping[fx.Node, Any]) -> Any:
         """What an old or a new node gives on these fakes."""
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), operands.__getitem__)
+        args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
         with fakes.faking(self.dialect.mode), fakes.quiet():
             return run_node(self.lowered.annotated.module, node, args, kwargs, self.dialect.mode)
 
@@ -153,7 +167,7 @@ class Builder:
             return
         if node.target == GUARDS:
             return
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.values.__getitem__)
+        args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
         run = functools.partial(self._run_on_fakes, node)
         self.values[node] = self._memo.result(node.target, args, kwargs, run)
 
@@ -170,7 +184,7 @@ class Builder:
         else:
             node = self.add("call_function", self._target(op), args, kwargs, None, name)
         op = schemas.unwrap(node.target) or op
-        self.calls[node] = Call(op, schemas.bind(schemas.parameters(op), args, kwargs) or {})
+        self.calls[node] = Call(op, args, kwargs)
         self.evaluate(node, type)
         return node
 
@@ -235,7 +249,7 @@ class Builder:
     def _apply(self, function: Callable[..., Any], a: Any, b: Any) -> fx.Node:
         if (function, a, b) not in self._sizes:
             with fakes.faking(self.dialect.mode):
-                value = function(*fx.node.map_arg((a, b), self.values.__getitem__))
+                value = function(*map_arg((a, b), self.values.__getitem__))
             self._sizes[function, a, b] = self.add("call_function", function, (a, b), {}, value)
         return self._sizes[function, a, b]
 
@@ -316,24 +330,21 @@ class Builder:
 
     def term(self, op: Op, operands: list[fx.Node], type: Type, name: str | None) -> fx.Node:
         """A call of one of the engine's ops."""
-        arguments = op.arguments(operands)
         if op.name == "getitem":
-            whole, index = arguments.values()
-            return self.add(
-                "call_function",
-                operator.getitem,
-                (whole, index),
-                {},
-                self.values[whole][index],
-                name,
-            )
+            whole, index = args = operands[0], op.params["index"]
+            value = self.values[whole][index]
+            return self.add("call_function", operator.getitem, args, {}, value, name)
+        if known := self._written.get(key := (op, len(type.shape))):
+            return self.again(*known, operands[0], type, name)
+        target, arguments = target_of(op), op.arguments(operands)
         if op.name == "view" and self.style in (Style.COMPOSITE, Style.PYTHON):
-            return self.call(
-                aten.reshape.default, {"self": operands[0], "shape": type.shape}, type, name
-            )
-        if op.name == "view" and self.style is Style.EDGE:
+            target, arguments = aten.reshape.default, {"self": operands[0], "shape": type.shape}
+        elif op.name == "view" and self.style is Style.EDGE:
             arguments["size"] = _with_inferred_size(type.shape)
-        return self.call(target_of(op), arguments, type, name)
+        new = self.call(target, arguments, type, name)
+        if len(operands) == 1 and new.all_input_nodes == operands:
+            self._written[key] = new, operands[0]
+        return new
 
 
 _METHODS = {aten.permute.default, aten.reshape.default, aten.contiguous.default, aten.clone.default}

@@ -1,7 +1,6 @@
 """One call of the new graph: the old one on new operands where that will do, else a new one."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import fx
@@ -31,31 +30,35 @@ class CallEmitter:
         self.old_values = self.lowered.annotated.values
         self.context = Context(self.lowered.dialect.rules, self.lowered.dialect)
         self.broken = provenance.broken_calls(graph, self.lowered, folded)
-        self.users = graph.users() if self.lowered.effects.functional else []
+        self.functional = self.lowered.effects.functional
+        self.users = graph.users() if self.functional else []
+        self.is_edge = builder.style is Style.EDGE
+        """Every value of an edge graph is contiguous, so no call lacks the strides it needs."""
 
     def emit(self, node: Node, operands: list[fx.Node]) -> fx.Node:
         source = self.lowered.sources[node.origin]
-        is_same = self._is_same_call(node, source, operands)
-        mapping = self._mapping(node, source, operands) if is_same else None
+        mapping = None
+        if (not node.rules and source not in self.functional) or self._is_same_call(node, operands):
+            mapping = self._mapping(node, source, operands)
         if mapping is None:
             return self._built(node, source, operands)
-        untouched = self.builder.untouched
-        if not node.rules and all(untouched.get(new) is old for old, new in mapping.items()):
+        if not node.rules and [*map(self.builder.untouched.get, mapping.values())] == [*mapping]:
             return self._copied(node, source, mapping, is_untouched=True)
-        mapping = self._with_strides(node, source, mapping)
+        if not self.is_edge or node.op.name == "view":
+            mapping = self._with_strides(node, source, mapping)
         if mapping is None:
             return self._built(node, source, operands)
         return self._copied(node, source, mapping, is_untouched=False)
 
-    def _is_same_call(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> bool:
+    def _is_same_call(self, node: Node, operands: list[fx.Node]) -> bool:
+        """For a node that a rule has built, or that was in place."""
         old = self.lowered.graph.nodes[node.origin]
-        if source in self.lowered.effects.functional:
+        if self.lowered.sources[node.origin] in self.functional:
             return not node.rules and self._may_overwrite(node.inputs[0], operands[0], old)
-        if not node.rules:
-            return True
         # A call may count its axes from the end, or name none, so only rank-blind ones move.
-        is_pointwise = self.lowered.dialect.has_tag(node.op, "pointwise")
-        return (is_pointwise or node.op.name == "_to_copy") and node.op.same_call(old.op)
+        return node.op.same_call(old.op) and (
+            node.op.name == "_to_copy" or self.lowered.dialect.has_tag(node.op, "pointwise")
+        )
 
     def _may_overwrite(self, index: int, new: fx.Node, old: Node) -> bool:
         """An in-place op stays so if it writes a tensor that is still made for it alone."""
@@ -63,15 +66,17 @@ class CallEmitter:
         is_own = not operand.rules and operand.origin == old.inputs[0] and not operand.type.constant
         is_private = len(self.users[index]) == 1 and index not in self.graph.outputs
         is_fresh = new.op.startswith("call") and not builder.memory.link(new).operands
-        is_fresh |= builder.sources.get(new) in self.lowered.effects.functional
+        is_fresh |= builder.sources.get(new) in self.functional
         return is_own and is_private and is_fresh
 
     def _mapping(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> _Operands | None:
         """`None` if the old call reads something that has no one counterpart now."""
-        mapping: _Operands = {}
-        for old, new in zip(self.lowered.operands[node.origin], operands, strict=False):
-            if mapping.setdefault(old, new) is not new:
-                return None
+        olds = self.lowered.operands[node.origin]
+        mapping = dict(zip(olds, operands))  # noqa: B905 (a keyword is slow)
+        if len(mapping) == len(olds) == len(source._input_nodes):
+            return mapping
+        if [*map(mapping.get, olds)] != operands[: len(olds)]:
+            return None
         for other in source.all_input_nodes:
             if other not in mapping and other not in self.lowered.sizes:
                 if other not in self.builder.inputs or torch.is_tensor(self.old_values[other]):
@@ -102,7 +107,7 @@ class CallEmitter:
         return operand if is_legal else self.builder.contiguous(operand, old)
 
     def _need(self, node: Node, source: fx.Node) -> Need:
-        if self.builder.style is Style.EDGE:
+        if self.is_edge:
             return Need.ANY
         if node.op.variant == OPAQUE:
             return needs.need_of_node(source, self.lowered, self.context)
@@ -145,19 +150,18 @@ class CallEmitter:
     def _copied(
         self, node: Node, source: fx.Node, mapping: _Operands, is_untouched: bool
     ) -> fx.Node:
-        builder = self.builder
-
-        def argument(old: fx.Node) -> Any:
-            return mapping[old] if old in mapping else builder.sized(self.lowered.sizes[old])
-
-        new = builder.copied(source, argument)
+        builder, sizes = self.builder, self.lowered.sizes
+        sized = (
+            {n: builder.sized(sizes[n]) for n in source._input_nodes if n in sizes} if sizes else {}
+        )
+        new = builder.copied(source, (sized | mapping if sized else mapping).__getitem__)
         if node.rules and new.kwargs.get("dim_order") is not None:
             new.update_kwarg("dim_order", list(range(len(node.type.shape))))
         is_alike = is_untouched or (not node.rules and self._are_alike(mapping))
         keeps_value = is_alike or not self._evaluated(new, node, source)
         if keeps_value and not is_alike:
             builder.strides.stale.add(new)
-        new.meta.update(provenance.inherited(source, keeps_value, node.origin in self.broken))
+        provenance.inherit(new, source, keeps_value, node.origin in self.broken)
         if not node.rules:
             builder.sources[new] = source
             if is_untouched:
@@ -167,14 +171,12 @@ class CallEmitter:
     def _evaluated(self, new: fx.Node, node: Node, source: fx.Node) -> bool:
         """False for a call that cannot run again: it has effects, or sizes that its data tell."""
         lowered = self.lowered
-        is_fixed = (
+        if node.op.variant == OPAQUE and (
             node.type == UNKNOWN or source in lowered.effects.pinned or source in lowered.unsure
-        )
-        if node.op.variant == OPAQUE and is_fixed:
+        ):
             return False
         try:
-            with fakes.quiet():
-                self.builder.evaluate(new, node.type)
+            self.builder.evaluate(new, node.type)
             self._check_value(new, node)
         except (RuntimeError, ValueError, RewriteError):
             # A fake kernel may need data, or be wrong. The old call did run, on the same values.
@@ -186,30 +188,31 @@ class CallEmitter:
 
     def _are_alike(self, mapping: _Operands) -> bool:
         """Whether the old fake value still describes the result, strides included."""
-        values = self.builder.values
-        return all(fakes.same_place(values[n], self.old_values.get(o)) for o, n in mapping.items())
+        news = map(self.builder.values.get, mapping.values())
+        return all(map(fakes.same_place, news, map(self.old_values.get, mapping)))
 
     def _built(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
-        # Each operand stands in for the one that the old call had in its place.
-        olds = [*self.lowered.operands[node.origin], *[source] * len(operands)]
-        if node.op.name != "view":
-            need, pairs = self._need(node, source), zip(operands, olds, strict=False)
-            operands = [self._meeting(need, new, old, is_new_op=True) for new, old in pairs]
-        elif self.builder.style is Style.CORE:
-            operands = [self._viewable(operands[0], node, olds[0])]
+        if not self.is_edge:
+            # Each operand stands in for the one that the old call had in its place.
+            olds = [*self.lowered.operands[node.origin], *[source] * len(operands)]
+            if node.op.name != "view":
+                need, pairs = self._need(node, source), zip(operands, olds, strict=False)
+                operands = [self._meeting(need, new, old, is_new_op=True) for new, old in pairs]
+            elif self.builder.style is Style.CORE:
+                operands = [self._viewable(operands[0], node, olds[0])]
         is_same_op = node.op.name == self.lowered.graph.nodes[node.origin].op.name
         is_same_op &= not (node.rules and node.op.name in ("permute", "view"))
         new = self.builder.term(node.op, operands, node.type, source.name if is_same_op else None)
         self._check_value(new, node)
         if is_same_op:
-            new.meta.update(provenance.inherited(source, False, node.origin in self.broken))
+            provenance.inherit(new, source, False, node.origin in self.broken)
         else:
-            new.meta.update(provenance.origin_of(source))
+            provenance.derive(new, source)
         return new
 
     def _check_value(self, new: fx.Node, node: Node) -> None:
         """Torch's own opinion of each new node is the last check on an op's description."""
-        if self.builder.style is Style.EDGE or node.type == UNKNOWN:
+        if self.is_edge or node.type == UNKNOWN:
             return
         found = self.builder.type_of(new)
         types = (*node.type.items, node.type, *found.items, found)

@@ -1,6 +1,6 @@
 """One graph's figures for the report, before and after."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 from torch import fx
 
@@ -11,40 +11,31 @@ from rewrite_engine.report.summary import RemainingPermute, Report
 
 from ..lower.lowering import Lowered
 from .emitting import Emitted
-from .moved import Meter
+from .moved import Meter, permutes
 
 _LEAVES = ("placeholder", "get_attr")
 
 
-def _permutes(graph: Graph) -> list[int]:
-    return [i for i, n in enumerate(graph.nodes) if n.op.name == "permute" and not n.type.constant]
-
-
 def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> None:
     """`graph` is what was extracted from `lowered`, and `emitted` what was written for it."""
-    rules = lowered.dialect.rules
-    report.before.nodes += len(lowered.annotated.nodes)
-    report.after.nodes += len(emitted.graph.nodes)
-    for census, counted in ((report.before, lowered.graph), (report.after, graph)):
-        sizes = [counted.nodes[index].type.nbytes for index in _permutes(counted)]
+    old, left = lowered.annotated, permutes(graph)
+    for census, sizes in ((report.before, permutes(lowered.graph)), (report.after, left)):
         census.permutes += len(sizes)
-        census.permuted_bytes += sum(sizes)
-    old = lowered.annotated
-    meter = Meter(rules, old.hints)
-    inputs = _inputs(lowered, lowered.graph, dict(enumerate(lowered.sources)))
-    report.before.moved_bytes += meter.moved_bytes(old.nodes, inputs, old.values, old.calls)
-    inputs = _inputs(lowered, graph, emitted.nodes)
-    report.after.moved_bytes += meter.moved_bytes(
-        emitted.graph.nodes, inputs, emitted.values, emitted.calls
-    )
-    causes = Causes(graph, Context(rules, lowered.dialect), "permute")
-    for index in _permutes(graph):
+        census.permuted_bytes += sum(sizes.values())
+    report.before.nodes += len(old.nodes)
+    report.after.nodes += len(emitted.graph.nodes)
+    inputs = _inputs(lowered, lowered.graph, enumerate(lowered.sources))
+    report.before.moved_bytes += Meter(old, lowered).total(old.nodes, inputs)
+    inputs = _inputs(lowered, graph, emitted.nodes.items())
+    report.after.moved_bytes += Meter(emitted, lowered).total(emitted.graph.nodes, inputs)
+    causes = Causes(graph, Context(lowered.dialect.rules, lowered.dialect), "permute")
+    for index, size in left.items():
         node = graph.nodes[index]
         source = lowered.sources[node.origin]
         report.remaining.append(
             RemainingPermute(
                 emitted.nodes[index].name,
-                node.type.nbytes,
+                size,
                 causes.producer(index),
                 causes.consumers(index),
                 lowered.source_line(node.origin),
@@ -53,13 +44,15 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> N
         )
 
 
-def _inputs(lowered: Lowered, graph: Graph, nodes: Mapping[int, fx.Node]) -> list[fx.Node]:
+def _inputs(lowered: Lowered, graph: Graph, nodes: Iterable[tuple[int, fx.Node]]) -> list[fx.Node]:
     """Where the caller's data comes in: at the inputs, and in memory that is written."""
+    written = lowered.effects.written
     return [
         fx_node
-        for index, fx_node in nodes.items()
-        if not (node := graph.nodes[index]).type.constant
-        and (fx_node.op in _LEAVES or lowered.sources[node.origin] in lowered.effects.written)
+        for index, fx_node in nodes
+        if fx_node.op in _LEAVES
+        or (written and lowered.sources[graph.nodes[index].origin] in written)
+        if not graph.nodes[index].type.constant
     ]
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 
 from rewrite_engine.ir.terms import Graph, Node
 
 from ..lower.boundary import Boundary
 from ..lower.lowering import Lowered
-from ..ops.calls import Call, nodes_in
+from ..ops.calls import Call, Observed, nodes_in
 from . import objections, provenance
 from .assertions import assert_assumptions
 from .builder import Builder, Objection
@@ -46,6 +47,7 @@ class Emitted:
     output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
     values: dict[fx.Node, Any] = field(default_factory=dict)
     calls: dict[fx.Node, Call] = field(default_factory=dict)
+    observed: dict[fx.Node, Observed] = field(default_factory=dict)
     objections: list[Objection] = field(default_factory=list)
     """If there are any, the graph has the right values but must not be used."""
 
@@ -62,12 +64,12 @@ def emit(
         result = _Emitter(graph, builder, boundary, folding).run()
         objections.check_aliased_inputs(builder)
         objections.check_copies(builder, graph, gain)
-    result.values, result.calls = builder.values, builder.calls
+    result.values, result.calls, result.observed = builder.values, builder.calls, builder.observed
     result.objections = builder.objections
     result.graph.set_codegen(copy.copy(lowered.annotated.module.graph._codegen))
     if not lowered.annotated.sizes_are_guessed:
         for new, value in builder.values.items():
-            if isinstance(value, (torch.Tensor, torch.SymInt, list, tuple)):
+            if isinstance(value, (FakeTensor, torch.Tensor, torch.SymInt, list, tuple)):
                 new.meta["val"] = value
     return result
 
@@ -78,7 +80,7 @@ def _verbatim(builder: Builder, boundary: Boundary) -> Emitted:
     copies: dict[fx.Node, fx.Node] = {}
     for old in lowered.annotated.nodes:
         copies[old] = builder.copied(old, copies.__getitem__)
-        copies[old].meta.update(provenance.inherited(old, keeps_value=True))
+        provenance.inherit(copies[old], old, keeps_value=True)
     return Emitted(
         builder.graph,
         nodes={index: copies[old] for index, old in enumerate(lowered.sources)},
@@ -104,13 +106,13 @@ class _Emitter:
 
     def run(self) -> Emitted:
         lowered, result = self.lowered, self.result
-        for node in self.graph.nodes:
+        for node in self.graph.nodes if self.boundary.free_inputs else ():
             if node.op.name == "free_input":
                 source = lowered.sources[node.origin]
                 result.input_orders.setdefault(source, node.op.params["order"])
         for source in lowered.annotated.placeholders:
             result.inputs[source] = self._leaf(source)
-        for source, new in result.inputs.items():
+        for source, new in result.inputs.items() if self.checks else ():
             self._check_types(source, new)
         if lowered.annotated.sizes_are_guessed:
             assert_assumptions(self.builder)
@@ -129,31 +131,34 @@ class _Emitter:
             have, wanted = self.result.input_orders[source], node.op.params["order"]
             new, dims = self.result.inputs[source], tuple(map(have.index, wanted))
             return new if have == wanted else self.builder.permute(new, dims)
-        operands = [self.result.nodes[i] for i in node.inputs]
+        if source.op == "placeholder" and not (node.rules or node.inputs):
+            return self.result.inputs[source]
+        operands = [*map(self.result.nodes.__getitem__, node.inputs)]
         if node.op.name == "free_output":
             return operands[0]
         first = len(self.builder.values)
-        if node.rules or source.op.startswith("call"):
+        if node.rules or source.op != "get_attr":
             new = self.calls.emit(node, operands)
         else:
-            new = self.result.inputs.get(source) or self._leaf(source)
-        self._describe_helpers(first, source)
+            new = self._leaf(source)
+        if len(self.builder.values) > first + 1:
+            self._describe_helpers(first, source)
         if self.checks and node.op.name == self.lowered.graph.nodes[node.origin].op.name:
             self._check_types(source, new)
         return new
 
     def _leaf(self, source: fx.Node) -> fx.Node:
-        value, dialect = self.lowered.annotated.values.get(source), self.builder.dialect
-        order = self.result.input_orders.get(source, ())
-        # A freed input arrives contiguous, whichever order it has.
+        builder, order = self.builder, self.result.input_orders.get(source)
+        new = builder.copied(source, builder.inputs.__getitem__)
+        provenance.inherit(new, source, not order)
+        builder.sources[new] = source
         if order:
-            type = dialect.symbols.type(value)
-            value = dialect.fake(type.with_shape(tuple([type.shape[axis] for axis in order])))
-        new = self.builder.like(source, source.args, {}, value)
-        new.meta.update(provenance.inherited(source, keeps_value=not order))
-        self.builder.sources[new] = source
-        if not order:
-            self.builder.untouched[new] = source
+            # A freed input arrives contiguous, whichever order it has.
+            type = builder.type_of(new)
+            shape = tuple([type.shape[axis] for axis in order])
+            builder.values[new] = builder.dialect.fake(type.with_shape(shape))
+        else:
+            builder.untouched[new] = source
         return new
 
     def _constant(self, index: int, node: Node) -> fx.Node:
@@ -164,7 +169,9 @@ class _Emitter:
         with graph.inserting_after(before):
             new = self.builder.add(source.op, "", (), {}, value, source.name + suffix)
         new.target = new.name
-        new.meta.update(provenance.of_folded(source))
+        # Only calls have a stack trace or a handle, where weights are placeholders.
+        is_lifted = source.op == "placeholder"
+        provenance.derive(new, source, ["custom"] if is_lifted else provenance.ALWAYS_TRUE)
         self.result.constants.append(Constant(new, self.folding.tensors[index], source, suffix))
         return new
 
@@ -173,12 +180,12 @@ class _Emitter:
         added = reversed(self.builder.values)
         for _ in range(len(self.builder.values) - first):
             if not (new := next(added)).meta:
-                new.meta.update(provenance.origin_of(source))
+                provenance.derive(new, source)
 
     def _check_types(self, source: fx.Node, new: fx.Node) -> None:
         for check in self.checks.pop(source, ()):
             copied = self.builder.copied(check, lambda _: new)
-            copied.meta.update(provenance.inherited(check, keeps_value=True))
+            provenance.inherit(copied, check, keeps_value=True)
 
     def _outputs(self) -> None:
         lowered, result, builder = self.lowered, self.result, self.builder
@@ -203,7 +210,7 @@ class _Emitter:
         supply = iter(values)
         returned = fx.node.map_arg(old_output.args[0], lambda _: next(supply))
         output = result.graph.output(returned, old_output.type)
-        output.meta.update(provenance.inherited(old_output, keeps_value=False))
+        provenance.inherit(output, old_output, keeps_value=False)
         self._drop_unread_views(list(unfinished.values()))
 
     def _drop_unread_views(self, pending: list[fx.Node]) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import fx, nn
 
 from ..ops.calls import GUARDS, Annotated, attribute, is_made_by_tool
+from ..ops.shells import private_copies, shell_of
 from .emitting import Constant, Emitted
-from .shells import private_copies, shell_of
 
 
 def with_attributes(graph: Annotated) -> Annotated:

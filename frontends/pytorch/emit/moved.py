@@ -3,55 +3,68 @@
 import functools
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
+from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.rule import RuleSet
 
+from ..lower.lowering import Lowered
 from ..ops import fakes, schemas, spelling
-from ..ops.calls import Call
+from ..ops.calls import Described
+
+
+def permutes(graph: Graph) -> dict[int, int]:
+    """The bytes of each permute that depends on an input, by position."""
+    nodes = enumerate(graph.nodes)
+    return {i: n.type.nbytes for i, n in nodes if n.op.name == "permute" and not n.type.constant}
 
 
 class Meter:
-    def __init__(self, rules: RuleSet, hints: Mapping[Any, int]) -> None:
-        self.hints = hints
-        self.movers = _members(rules, "moves_data")
-        self.may_be_idle = _members(rules, "moves_unless_idle")
+    def __init__(self, graph: Described, lowered: Lowered) -> None:
+        """`graph` is the one that was lowered, or one that is written for it."""
+        self.values, self.calls = graph.values, graph.calls
+        self.hints = lowered.annotated.hints
+        self.movers = _members(lowered.dialect.rules, "moves_data")
+        self.may_be_idle = _members(lowered.dialect.rules, "moves_unless_idle")
+        names = {id(op): _meaning(schemas.name_of(op))[0] for op in lowered.annotated.by_op}
+        self._computing = {op for op, name in names.items() if name not in self.movers}
 
-    def moved_bytes(
-        self,
-        nodes: Iterable[fx.Node],
-        inputs: Iterable[fx.Node],
-        values: Mapping[fx.Node, Any],
-        calls: Mapping[fx.Node, Call],
-    ) -> int:
+    def total(self, nodes: Iterable[fx.Node], inputs: Iterable[fx.Node]) -> int:
         """Of those of `nodes` that depend on one of `inputs`."""
-        total, live = 0, set(inputs)
+        total, live, calls = 0, set(inputs), self.calls
         for node in nodes:
-            if node in live or not live.isdisjoint(node.all_input_nodes):
+            if not live.isdisjoint(node._input_nodes) or node in live:
                 live.add(node)
-                if self._moves(node, calls.get(node), values):
-                    total += self._nbytes(values.get(node))
+                if (call := calls.get(node)) is None or id(call.op) not in self._computing:
+                    total += self.moved(node, self.movers)
         return total
 
-    def _moves(self, node: fx.Node, call: Call | None, values: Mapping[fx.Node, Any]) -> bool:
-        spelled = schemas.name_of(call.op) if call else _python_name(node, values)
+    def moved(self, node: fx.Node, among: Collection[str]) -> int:
+        """What the node writes, if it only moves data and rule files have its op `among` these."""
+        call = self.calls.get(node)
+        spelled = schemas.name_of(call.op) if call else _python_name(node, self.values)
         name, may_be_operand = _meaning(spelled)
-        if name not in self.movers:
-            return False
-        result = values.get(node)
-        if not isinstance(result, torch.Tensor):
-            return True
-        operands = [v for n in node.all_input_nodes if torch.is_tensor(v := values.get(n))]
-        if not operands or (name in ("_to_copy", "view") and result.dtype != operands[0].dtype):
-            return False
-        is_forced = call is not None and call.arguments.get("copy")
-        if name in self.may_be_idle or (may_be_operand and not is_forced):
-            return not self._is_in_place(operands[0], result)
-        return True
+        if name not in among:
+            return 0
+        result = self.values.get(node)
+        if isinstance(result, torch.Tensor):
+            for operand in map(self.values.get, node._input_nodes):
+                if isinstance(operand, torch.Tensor):
+                    break
+            else:
+                return 0
+            if name == "view" and fakes.is_contiguous(operand):
+                return 0
+            if name in ("_to_copy", "view") and result.dtype != operand.dtype:
+                return 0
+            may_be_operand = may_be_operand and not (call and call.arguments.get("copy"))
+            if (may_be_operand or name in self.may_be_idle) and self._is_in_place(operand, result):
+                return 0
+        return self._nbytes(result)
 
     def _is_in_place(self, operand: torch.Tensor, result: torch.Tensor) -> bool:
         """Told from strides, since fake values do not share memory as the real ones will."""
@@ -65,10 +78,12 @@ class Meter:
         return fakes.is_contiguous(operand) or not fakes.is_contiguous(result)
 
     def _nbytes(self, value: Any) -> int:
-        if isinstance(value, list | tuple):
-            return sum(map(self._nbytes, value))
-        if not isinstance(value, torch.Tensor) or value.is_nested:
+        if not isinstance(value, torch.Tensor):
+            return sum(map(self._nbytes, value)) if isinstance(value, list | tuple) else 0
+        if value.is_nested:
             return 0
+        if not value._has_symbolic_sizes_strides:
+            return value.numel() * value.dtype.itemsize
         return math.prod(self._shape(value)) * value.dtype.itemsize
 
     def _shape(self, tensor: torch.Tensor) -> list[int]:

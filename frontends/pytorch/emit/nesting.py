@@ -1,5 +1,6 @@
 """Giving each node of a new program a place among the modules, as `unflatten` needs."""
 
+import itertools
 from typing import Any
 
 from torch import fx
@@ -15,19 +16,17 @@ def place_in_modules(graph: fx.Graph, old: fx.Graph, keeps_calls: bool) -> None:
     if root is None:
         return
     nodes = [node for node in graph.nodes if node.op in ("call_function", "get_attr")]
-    following: dict[fx.Node, _Stack] = {}
-    stack: _Stack = ()
-    for node in reversed(nodes):
-        if keeps_calls and (user := next(filter(_stack, node.users), None)):
+    for node in reversed(nodes) if keeps_calls else ():
+        if user := next(filter(_stack, node.users), None):
             node.meta.setdefault(_KEY, dict(_stack(user)))
-        following[node] = stack = _stack(node) or stack
-    previous = root
-    for node in nodes:
-        # Back ends take a layer's nodes for its op, so a node joins none that it can stay out of.
-        if not (stack := _stack(node)):
-            stack = _common(previous, following[node])
-            node.meta[_KEY] = dict(_outside_layers(stack or root))
-        previous = stack
+    placed = [-1, *(i for i, node in enumerate(nodes) if node.meta.get(_KEY)), len(nodes)]
+    for before, after in itertools.pairwise(placed):
+        if after > before + 1:
+            # Back ends take a layer's nodes for its op, so a node joins none that it can avoid.
+            previous = _stack(nodes[before]) if before >= 0 else root
+            stack = _common(previous, _stack(nodes[after])) if after < len(nodes) else ()
+            for node in nodes[before + 1 : after]:
+                node.meta[_KEY] = dict(_outside_layers(stack or root))
 
 
 def _outside_layers(stack: _Stack) -> _Stack:

@@ -2,20 +2,23 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
 
 from torch import fx
 
 from rewrite_engine.extract.costs import kernel_cost
 from rewrite_engine.ir.terms import Graph
 
-from ..ops import schemas, spelling
+from ..lower.lowering import Lowered
+from ..ops import schemas
+from ..ops.calls import Described
 from .builder import Builder
 from .memory import Memory
+from .moved import Meter, permutes
 
 _ALIASED = "it reads an input, which may share memory with one that is written"
 _COPIES = "without it, a larger copy would have to be put back"
+_COPYING = ("clone", "view", "copy", "_to_copy")
 
 
 def check_aliased_inputs(builder: Builder) -> None:
@@ -68,10 +71,13 @@ def _viewing(read: fx.Node, memory: Memory) -> list[fx.Node]:
     return [node for source in read.all_input_nodes for node in memory.trail(source).nodes]
 
 
-class _Movement(NamedTuple):
-    permutes: list[int]
-    copies: list[int]
-    """The bytes of each."""
+class _Movement:
+    """The bytes of each permute, and of each call that for the traced inputs only copies."""
+
+    def __init__(self, graph: Graph, described: Described, lowered: Lowered) -> None:
+        meter = Meter(described, lowered)
+        self.permutes = [*permutes(graph).values()]
+        self.copies = [meter.moved(node, _COPYING) for node in described.calls]
 
 
 def check_copies(builder: Builder, graph: Graph, gain: float) -> None:
@@ -80,8 +86,8 @@ def check_copies(builder: Builder, graph: Graph, gain: float) -> None:
     replacements = {rule.name for rule in lowered.dialect.rules.rules if rule.replace}
     if not builder.put_back or any(replacements.intersection(node.rules) for node in graph.nodes):
         return
-    old = _Movement(_permuted(lowered.graph), [*_copied(builder, builder.old_memory)])
-    new = _Movement(_permuted(graph), [*_copied(builder, builder.memory)])
+    old = _Movement(lowered.graph, lowered.annotated, lowered)
+    new = _Movement(graph, builder, lowered)
     added, saved = sum(new.copies) - sum(old.copies), sum(old.permutes) - sum(new.permutes)
     largest = max(old.permutes + old.copies, default=0)
     if added <= 0 or (added <= saved and max(new.copies) <= largest):
@@ -99,22 +105,3 @@ def check_copies(builder: Builder, graph: Graph, gain: float) -> None:
 
 def _price(permutes: list[int]) -> float:
     return math.fsum([kernel_cost(size, size, 0) for size in permutes])
-
-
-def _permuted(graph: Graph) -> list[int]:
-    return [n.type.nbytes for n in graph.nodes if n.op.name == "permute" and not n.type.constant]
-
-
-def _copied(builder: Builder, memory: Memory) -> Iterator[int]:
-    """The size of each call that, for the traced inputs, does nothing but copy."""
-    values, types = memory.graph.values, builder.dialect.symbols.type
-    for node, call in memory.graph.calls.items():
-        name = schemas.name_of(call.op)
-        kind = spelling.RESPELLED.get(name, name)
-        if (
-            kind == "_to_copy"
-            and types(values[node]).dtype == types(values[call.arguments["self"]]).dtype
-        ):
-            kind = "clone"
-        if kind in ("clone", "view", "copy") and memory.copies_when_traced(node):
-            yield types(values[node]).nbytes

@@ -117,8 +117,7 @@ class _Outputs:
         if slot not in self.boundary.updates or builder.untouched.get(node) is self.olds[slot]:
             return False
         while (call := builder.calls.get(node)) and "self" in call.arguments:
-            name = spelling.plain_name(schemas.name_of(call.op))
-            if spelling.RESPELLED.get(name, name) != "view" and not builder.memory.link(node)[0]:
+            if spelling.term_name(call.op) != "view" and not builder.memory.link(node)[0]:
                 return False
             node = call.arguments["self"]
         return builder.sources.get(node) in self.boundary.changing
@@ -156,7 +155,7 @@ class _Outputs:
         source = builder.memory.link(steps[-1]).operands[0] if steps else self.slots[slot]
         copied = builder.copy(source, self.olds[slot])
         for step in reversed(steps):
-            source, copied = step, builder.again(step, source, copied)
+            source, copied = step, builder.again(step, source, copied, builder.type_of(step))
         return copied
 
     def _with_strides(self, slot: int, new: fx.Node) -> fx.Node:

@@ -1,8 +1,7 @@
 """Which of a node's metadata still holds after rewriting."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable
-from typing import Any
+from collections.abc import Collection, Hashable, Sequence
 
 from torch import fx
 
@@ -14,6 +13,8 @@ ALWAYS_TRUE = ("from_node", "debug_handle", "stack_trace", "custom")
 RECOGNISED_BY = ("nn_module_stack", "source_fn_stack", "torch_fn")
 """Back ends take the nodes that share these for one call of a known module or function."""
 _OF_THE_OLD_VALUE = ("val", "tensor_meta", "spec", "example_value", "eager_input_vals")
+_MUTABLE = {dict, list}
+"""Later passes write into these, and the caller's graph must not see that."""
 
 
 def _call_of(node: fx.Node) -> Hashable:
@@ -48,29 +49,21 @@ def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set
     return broken
 
 
-def inherited(source: fx.Node, keeps_value: bool, is_broken: bool = False) -> dict[str, Any]:
+def inherit(new: fx.Node, source: fx.Node, keeps_value: bool, is_broken: bool = False) -> None:
     """The metadata of a node that is still the op that `source` was."""
-    meta = _owned(dict(source.meta))
-    for key in RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value):
-        meta.pop(key, None)
-    return meta
-
-
-def origin_of(source: fx.Node) -> dict[str, Any]:
-    """The metadata of another op that does some of the work of `source`."""
-    return _owned({key: source.meta[key] for key in ALWAYS_TRUE if key in source.meta})
-
-
-def of_folded(weight: fx.Node) -> dict[str, Any]:
-    """The metadata of a constant that is folded from a weight, and stored in its stead."""
-    meta = origin_of(weight)
-    # Only calls have a stack trace or a handle, where weights are placeholders.
-    return {key: meta[key] for key in meta if weight.op != "placeholder" or key == "custom"}
-
-
-def _owned(meta: dict[str, Any]) -> dict[str, Any]:
-    """Later passes write into dicts and lists, and the caller's graph must not see that."""
-    for key, value in meta.items():
-        if type(value) is dict or type(value) is list:
+    meta = new.meta
+    meta.update(source.meta)
+    for key, value in source.meta.items():
+        if type(value) in _MUTABLE:
             meta[key] = value.copy()
-    return meta
+    if is_broken or not keeps_value:
+        for key in RECOGNISED_BY * is_broken + _OF_THE_OLD_VALUE * (not keeps_value):
+            meta.pop(key, None)
+
+
+def derive(new: fx.Node, source: fx.Node, keys: Sequence[str] = ALWAYS_TRUE) -> None:
+    """The metadata of another op that does some of the work of `source`."""
+    for key in keys:
+        if key in source.meta:
+            value = source.meta[key]
+            new.meta[key] = value.copy() if type(value) in _MUTABLE else value

@@ -86,23 +86,27 @@ def find_effects(
     kept: Collection[fx.Node],
 ) -> Effects:
     """`ignored` nodes read no tensor's elements, and `kept` ones stay as they are written."""
-    behaviours = {
-        node: _PLAIN if node.op in _LEAVES else _behaviour(node, graph, node in plain_views)
-        for node in graph.nodes[:-1]
-        if node not in ignored
-    }
+
+    def behaviour(node: fx.Node) -> _Behaviour:
+        return _PLAIN if node.op in _LEAVES else _behaviour(node, graph, node in plain_views)
+
+    # What a pure call aliases matters only if something is written or exposed.
+    plain = {*ignored, *graph.placeholders, graph.nodes[-1]}
+    for op, nodes in graph.by_op.items():
+        if natures.is_always_pure(op) and not natures.sees_storage(op):
+            plain.update(nodes)
+    odd = {node: behaviour(node) for node in graph.nodes if node not in plain}
     for node in _unread_custom_ops(graph, ignored):
-        behaviours[node] = behaviours[node]._replace(is_pinned=True)
-    if not any(own.writes or own.exposes or own.is_foreign for own in behaviours.values()):
-        pinned = {node for node, own in behaviours.items() if own.is_pinned}
+        odd[node] = behaviour(node)._replace(is_pinned=True)
+    if not any(own.writes or own.exposes or own.is_foreign for own in odd.values()):
+        pinned = {node for node, own in odd.items() if own.is_pinned}
         if not any(map(_switches_mode, pinned)):
-            return Effects(pinned, sees_strides={n for n in pinned if behaviours[n].sees_strides})
+            return Effects(pinned, sees_strides={n for n in pinned if odd[n].sees_strides})
+    behaviours = {n: odd.get(n) or behaviour(n) for n in graph.nodes[:-1] if n not in ignored}
     in_place = {
         node: functional
-        for node, call in graph.calls.items()
-        if call.op._schema.is_mutable
-        and node not in kept
-        and (functional := _functional(call, graph.values, node))
+        for node, call in graph.calls_of(natures.functional_form).items()
+        if node not in kept and (functional := _functional(call, graph.values, node))
     }
     while True:
         effects = _analyse(graph, ignored, behaviours, in_place)
@@ -116,11 +120,11 @@ def find_effects(
 
 def _unread_custom_ops(graph: Annotated, ignored: set[fx.Node]) -> list[fx.Node]:
     """One whose result reaches no output can only be there for an effect."""
-    custom = [node for node, call in graph.calls.items() if call.op.namespace != "aten"]
+    custom = graph.calls_of(lambda op: op.namespace != "aten")
     read = {graph.nodes[-1]}
     for node in reversed(graph.nodes) if custom else ():
         if node in read and node not in ignored:
-            read.update(node.all_input_nodes)
+            read.update(node._input_nodes)
     return [node for node in custom if node not in read]
 
 
@@ -134,7 +138,7 @@ def _functional(call: Call, values: Mapping[fx.Node, Any], node: fx.Node) -> Cal
     # In place, the result has the type of its first operand whatever the others are.
     with fakes.faking(mode):
         is_same = op(*args, **kwargs).dtype == values[node].dtype
-    return Call(op, call.arguments) if is_same else None
+    return Call(op, (), call.arguments) if is_same else None
 
 
 def _analyse(
@@ -237,7 +241,7 @@ def _behaviour(node: fx.Node, graph: Annotated, is_plain_view: bool) -> _Behavio
 
 
 def _of_call(node: fx.Node, call: Call, is_plain_view: bool) -> _Behaviour:
-    op, arguments = call
+    op, arguments = call.op, call.arguments
     names = natures.aliased_arguments(op)
     aliases = nodes_in([arguments[name] for name in names]) if names else []
     sees_storage = natures.sees_storage(op) and not is_plain_view

@@ -13,6 +13,7 @@ from . import assumptions
 from .boundary import Boundary
 
 _CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
+CASTS = ("to", "_to_copy", "type_as")
 _COPIES = ("clone", "contiguous", "to", "_to_copy")
 
 
@@ -31,11 +32,10 @@ def reasons(
 
 def shaped_at_run_time(graph: Annotated, admits_one: bool) -> set[fx.Node]:
     """The calls that may give other shapes than they were traced with, and all after them."""
-    found = {
-        node
-        for node, call in graph.calls.items()
-        if _follows_data(node, call, graph) or (admits_one and _differs_at_one(node, call, graph))
-    }
+    calls = graph.calls_of(natures.has_dynamic_shape).items()
+    found = {node for node, call in calls if _follows_data(node, call, graph)}
+    if admits_one:
+        found |= {node for node, call in graph.calls.items() if _differs_at_one(node, call, graph)}
     for node in graph.nodes[:-1] if found else ():
         if not found.isdisjoint(node.all_input_nodes):
             found.add(node)
@@ -44,8 +44,6 @@ def shaped_at_run_time(graph: Annotated, admits_one: bool) -> set[fx.Node]:
 
 def _follows_data(node: fx.Node, call: Call, graph: Annotated) -> bool:
     """Tracing on real tensors records the sizes that the example's data led to."""
-    if not natures.has_dynamic_shape(call.op):
-        return False
     tensors = [t for n in (node, *node.all_input_nodes) for t in tensors_in(graph.values.get(n))]
     if any(tensor._has_symbolic_sizes_strides for tensor in tensors):
         return False
@@ -59,7 +57,7 @@ def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
     operand = graph.values.get(call.arguments.get("self"))  # type: ignore[arg-type]
     if not fakes.is_strided(operand) or not operand._has_symbolic_sizes_strides:
         return False
-    if not assumptions.is_piecewise(*call):
+    if not assumptions.is_piecewise(call.op, call.arguments):
         return False
     shape: list[Any] = [*operand.shape]
     sizes: list[Any] = [size.node for size in shape if isinstance(size, torch.SymInt)]
@@ -90,7 +88,7 @@ def _shapes_at_one(node: fx.Node, call: Call, graph: Annotated, symbol: Any) -> 
         return torch.empty([*map(number, value.shape)], dtype=value.dtype, device="meta")
 
     with fakes.for_real():
-        args, kwargs = fx.node.map_arg(schemas.unbind(*call), stand_in)
+        args, kwargs = fx.node.map_arg(schemas.unbind(call.op, call.arguments), stand_in)
         real = [[*tensor.shape] for tensor in tensors_in(call.op(*args, **kwargs))]
     return [[*map(number, tensor.shape)] for tensor in tensors_in(graph.values[node])], real
 
@@ -101,12 +99,19 @@ def _ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
     A runtime's kernels need the dim orders of their operands to agree.
     """
     reordered: set[fx.Node] = set()
+    with_format = graph.calls_of(lambda op: "memory_format" in schemas.kinds(op))
     for node in graph.nodes:
-        if not fakes.is_strided(value := graph.values.get(node)) or value.dim() < 4:
-            continue
-        call, is_after = graph.calls.get(node), not reordered.isdisjoint(node.all_input_nodes)
-        names_format = call is not None and call.arguments.get("memory_format") is not None
+        call = graph.calls.get(node)
+        is_after = reordered and not reordered.isdisjoint(node.all_input_nodes)
+        names_format = call and node in with_format and call.arguments["memory_format"] is not None
         if is_after or names_format or not node.op.startswith("call"):
+            value = graph.values.get(node)
+            if (
+                not isinstance(value, torch.Tensor)
+                or value.dim() < 4
+                or not fakes.is_strided(value)
+            ):
+                continue
             if fakes.memory_order(value) in _CHANNELS_LAST:
                 reordered.add(node)
             elif is_after and call and schemas.name_of(call.op) in _COPIES:
@@ -115,8 +120,8 @@ def _ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
 
 def _snapshots(graph: Annotated) -> Iterator[fx.Node]:
     """Clones of inputs and buffers, which autograd may keep while the caller writes those."""
-    for node, call in graph.calls.items():
-        if call.op is torch.ops.aten.clone.default and call.arguments["memory_format"] is None:
+    for node, call in graph.calls_named("clone").items():
+        if call.arguments["memory_format"] is None:
             source = _viewed(call.arguments["self"], graph)
             is_weight = isinstance(graph.stored.get(source), torch.nn.Parameter)
             if not (source.op.startswith("call") or is_weight or source in graph.literals):
@@ -125,12 +130,11 @@ def _snapshots(graph: Annotated) -> Iterator[fx.Node]:
 
 def _idle_casts(graph: Annotated) -> Iterator[fx.Node]:
     """Casts of a computed value to its own dtype, which under autocast may be another."""
-    for node, call in graph.calls.items():
-        if schemas.name_of(call.op) in ("to", "_to_copy", "type_as"):
-            operand = call.arguments["self"]
-            is_idle = graph.values[operand].dtype == graph.values[node].dtype
-            if is_idle and _viewed(operand, graph).op.startswith("call"):
-                yield node
+    for node, call in graph.calls_named(*CASTS).items():
+        operand = call.arguments["self"]
+        is_idle = graph.values[operand].dtype == graph.values[node].dtype
+        if is_idle and _viewed(operand, graph).op.startswith("call"):
+            yield node
 
 
 def _viewed(node: fx.Node, graph: Annotated) -> fx.Node:

@@ -1,7 +1,5 @@
 """From an FX graph to the engine's terms."""
 
-import functools
-import operator
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -12,28 +10,21 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.ir.sizes import product
-from rewrite_engine.ir.terms import INTEGERS, OPAQUE, OPERAND, Graph, Node, Op, Term, Type, Value
-from rewrite_engine.language.matching import MEANINGFUL
+from rewrite_engine.ir.terms import OPAQUE, OPERAND, Graph, Node, Op, Type, record
 from rewrite_engine.language.rule import RuleSet
 
 from ..ops import fakes, schemas, spelling
-from ..ops.calls import GUARDS, Annotated, Call, is_item, nodes_in, source_line
-from ..ops.dialect import TorchDialect, plain
+from ..ops.calls import GUARDS, Annotated, Call, is_item, nodes_in, source_line, tensors_in
+from ..ops.dialect import TorchDialect
 from ..ops.symbols import UNKNOWN, Symbols, is_plain_tensor
 from . import held
 from .boundary import Boundary
 from .effects import Effects, find_effects, is_arithmetic
 from .strides import Strides
-
-MEANINGFUL_META = ("input_qparams", "output_qparams")
+from .terms import NoTerm, Terms
 
 _SIZE_QUERIES = {"size", "dim", "numel", "shape", "ndim", "sym_size", "sym_numel"}
 _SIZES = (int, torch.SymInt, tuple)
-_LITERALS = (bool, int, float, complex, str, type(None))
-_LITERALS_OF_TORCH = (torch.device, torch.layout, torch.memory_format, torch.dtype)
-_STRIDELESS_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
-_KNOWN_NAMESPACES = ("aten", "channels_last", "dim_order_ops", "quantized_decomposed")
 
 
 @dataclass
@@ -70,29 +61,10 @@ class Lowered:
         return source_line(self.sources[origin])
 
 
-class _Operand(Value):
-    __slots__ = ("node",)
-
-    def __init__(self, type: Type, node: fx.Node) -> None:
-        self.type = type
-        self.node = node
-
-
-_NODE = operator.attrgetter("node")
-
-
-class _NoTerm(Exception):
-    """Something about a node is beyond the engine, so it becomes opaque."""
-
-
 def lower(
     annotated: Annotated, boundary: Boundary, rules: RuleSet, held: Mapping[fx.Node, str]
 ) -> Lowered:
     return _Lowering(annotated, boundary, rules, held).run()
-
-
-def is_edge_op(target: Any) -> bool:
-    return type(target).__module__.startswith("executorch.")
 
 
 class _Lowering:
@@ -106,11 +78,14 @@ class _Lowering:
             [(node, self.values.get(node)) for node in annotated.placeholders], annotated.hints
         )
         dialect = TorchDialect(rules, self.symbols, fakes.mode_of(self.values.values()))
-        is_edge = any(is_edge_op(node.target) for node in annotated.calls)
+        kinds = {type(node.target) for node in annotated.calls}
+        is_edge = any(kind.__module__.startswith("executorch.") for kind in kinds)
         strides = Strides(annotated, rules.families, self.symbols, self._takes_any_strides)
         has_gradients = not is_edge and _may_train(annotated, boundary)
         self.result = Lowered(annotated, dialect, is_edge, strides, has_gradients, dict(held))
-        self.plain_views: set[fx.Node] = set()
+        self.terms = Terms(dialect, self.values, self.result.sizes)
+        self.types: dict[Hashable, Type] = {}
+        """By the fingerprints of values."""
         self.index: dict[fx.Node, int] = {}
         self.last_pinned: list[int] = []
 
@@ -120,8 +95,6 @@ class _Lowering:
 
     def _is_plain_view(self, node: fx.Node, call: Call) -> bool:
         """An `as_strided` that takes a contiguous tensor whole, as pooling to one pixel leaves."""
-        if schemas.name_of(call.op) not in ("as_strided", "as_strided_copy"):
-            return False
         operand, sizes, strides = (call.arguments[name] for name in ("self", "size", "stride"))
         if nodes_in([sizes, strides]) or call.arguments["storage_offset"] is not None:
             return False
@@ -137,23 +110,31 @@ class _Lowering:
         result.unsure = held.shaped_at_run_time(graph, admits_one and bool(self.symbols.sources))
         result.held |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
         result.held |= held.reasons(graph, boundary, result.is_edge, result.has_gradients)
-        for node in nodes:
-            is_size = isinstance(self.values.get(node), _SIZES) and node.op.startswith("call")
-            if is_size and node not in result.unsure:
+        for node, value in self.values.items():
+            is_size = type(value) is not FakeTensor and isinstance(value, _SIZES)
+            if is_size and node.op.startswith("call") and node not in result.unsure:
                 self._find_size(node)
-        calls = [item for item in self.annotated.calls.items() if item[0] not in result.held]
-        self.plain_views = {node for node, call in calls if self._is_plain_view(node, call)}
-        checks = [node for node, call in self.annotated.calls.items() if _checks_only_type(call)]
+        views = {
+            node: Call(torch.ops.aten.view.default, (call.arguments["self"], ()), {})
+            for node, call in graph.calls_named("as_strided", "as_strided_copy").items()
+            if node not in result.held and self._is_plain_view(node, call)
+        }
+        checks = [
+            node
+            for node, call in graph.calls_named("_assert_tensor_metadata").items()
+            if call.arguments["size"] is None and call.arguments["stride"] is None
+        ]
         # An exported module's guards are for the layouts that its inputs had.
         guards = [n for n in nodes if n.target == GUARDS] if self.boundary.free_inputs else []
         ignored = {*result.sizes, *checks, *guards}
-        result.effects = find_effects(self.annotated, ignored, self.plain_views, result.held)
+        result.effects = find_effects(graph, ignored, views, result.held)
         attached = {check for check in checks if self._attach(check)}
         result.effects.pinned.update(set(checks) - attached)
         left_out = {*result.sizes, *attached, *guards}
+        calls = graph.calls | result.effects.functional | views
         for node in nodes[:-1]:
             if node not in left_out:
-                self.index[node] = self._lower(node)
+                self.index[node] = self._lower(node, calls.get(node))
         result.outputs = nodes_in(nodes[-1].args)
         roots = [
             self._free_output(slot, node)
@@ -209,26 +190,28 @@ class _Lowering:
     def _add(
         self, source: fx.Node, op: Op, operands: list[fx.Node], type: Type, *after: int
     ) -> int:
-        nodes = self.result.graph.nodes
+        result = self.result
+        index = len(result.sources)
         inputs = (*map(self.index.__getitem__, operands), *after)
-        nodes.append(Node(op, inputs, type, origin=len(nodes), equals=len(nodes)))
-        self.result.sources.append(source)
-        self.result.operands.append(operands)
-        return len(nodes) - 1
+        result.graph.nodes.append(Node(op, inputs, type, index, (), index))
+        result.sources.append(source)
+        result.operands.append(operands)
+        self.terms.note(source, type)
+        return index
 
-    def _lower(self, node: fx.Node) -> int:
+    def _lower(self, node: fx.Node, call: Call | None) -> int:
         type = self._type(node)
-        if node.op in ("placeholder", "get_attr"):
+        if call is None and node.op in ("placeholder", "get_attr"):
             return self._leaf(node, type)
         is_pinned = node in self.result.effects.pinned
-        if not is_pinned and type != UNKNOWN and node not in self.result.held:
+        is_open = not is_pinned and type is not UNKNOWN and node not in self.result.held
+        if is_open and (call or is_item(node, self.values)):
             try:
-                term = self._term(node, type)
-            except _NoTerm:
+                op, operands, type = self.terms.of(node, call, type)
+            except NoTerm:
                 pass
             else:
-                operands = list(map(_NODE, term.operands))
-                return self._add(node, term.op, operands, term.type)
+                return self._add(node, op, operands, type)
         op = Op(self._name(node), {}, OPAQUE, (node.name,))
         operands = [source for source in node.all_input_nodes if source not in self.result.sizes]
         # Each pinned node reads the one before it, which keeps them all, and in order.
@@ -239,19 +222,20 @@ class _Lowering:
 
     def _name(self, node: fx.Node) -> str:
         if call := self.annotated.calls.get(node):
-            name = spelling.plain_name(schemas.name_of(call.op))
-            return spelling.RESPELLED.get(name, name)
+            return spelling.term_name(call.op)
         return str(getattr(node.target, "__name__", node.target))
 
     def _type(self, node: fx.Node) -> Type:
-        value: Any = self.values.get(node)
-        type = self.symbols.type(value)
-        if not self.result.is_edge or type == UNKNOWN:
-            return type
-        # A runtime's kernels need the dim orders of their operands to agree.
-        is_plain = all(map(fakes.has_default_dim_order, value if type.items else [value]))
-        order: Any = node.kwargs.get("dim_order") or ()
-        return type if is_plain and sorted(order) == list(order) else UNKNOWN
+        value = self.values.get(node)
+        if (type := self.types.get(key := fakes.fingerprint(value))) is None:
+            type = self.symbols.type(value)
+            # A runtime's kernels need the dim orders of their operands to agree.
+            tensors = tensors_in(value) if self.result.is_edge and type is not UNKNOWN else ()
+            type = type if all(map(fakes.has_default_dim_order, tensors)) else UNKNOWN
+            if key is not None:
+                self.types[key] = type
+        order: Any = node.kwargs.get("dim_order") if self.result.is_edge else None
+        return UNKNOWN if order and sorted(order) != list(order) else type
 
     def _leaf(self, node: fx.Node, type: Type) -> int:
         tensor = self.annotated.stored.get(node)
@@ -270,7 +254,7 @@ class _Lowering:
         elif tensor is not None and is_plain_tensor(tensor) and type.dtype and not is_changing:
             is_final = self.boundary.folds_constants or node in self.annotated.literals
             number = _number(tensor) if is_final else None
-            type = Type(*type[:3], constant=True, number=number, stored=True)
+            type = record(Type, (*type[:3], True, (), number, True))
         name = "weight" if tensor is not None else "input"
         return self._add(node, Op(name, {}, OPAQUE, (node.op, node.target)), [], type)
 
@@ -289,58 +273,6 @@ class _Lowering:
             node, Op("free_output", params, "", (slot,)), [node], type._replace(constant=False)
         )
 
-    def _term(self, node: fx.Node, type: Type) -> Term:
-        if is_item(node, self.values) and isinstance(node.args[1], int):
-            whole = self._argument(node.args[0])
-            arguments = {"self": whole, "index": node.args[1] % len(whole.type.items)}
-            return spelling.make_term("getitem", "", arguments, type)
-        call = self.result.effects.functional.get(node) or self.annotated.calls.get(node)
-        if call is None or call.arguments.get("memory_format") not in _STRIDELESS_FORMATS:
-            raise _NoTerm
-        if call.arguments.get("pin_memory"):
-            raise _NoTerm
-        arguments = {name: self._argument(value) for name, value in call.arguments.items()}
-        op = call.op
-        if node in self.plain_views:
-            op = torch.ops.aten.view.default
-        term = spelling.normal_term(op, arguments, type, self._notes(node, call))
-        _check_conversion(term, node)
-        return self.result.dialect.normalised(term)
-
-    def _argument(self, value: Any) -> Any:
-        if isinstance(value, _LITERALS):
-            return value
-        if isinstance(value, fx.Node):
-            if value in self.result.sizes:
-                return self.result.sizes[value]
-            if (known := self.result.graph.nodes[self.index[value]].type) != UNKNOWN:
-                return _Operand(known, value)
-            if isinstance(size := self.values.get(value), torch.SymInt):
-                return self._argument(size)
-        elif isinstance(value, (list, tuple)):
-            is_plain = INTEGERS.issuperset(map(type, value))
-            return tuple(value if is_plain else map(self._argument, value))
-        elif isinstance(value, torch.SymInt):
-            if (dim := self.symbols.dim(value)) is not None:
-                return dim
-        elif isinstance(value, _LITERALS_OF_TORCH):
-            return plain(value)
-        raise _NoTerm
-
-    def _notes(self, node: fx.Node, call: Call) -> tuple[Hashable, ...]:
-        notes: list[Hashable] = []
-        for key in MEANINGFUL_META:
-            if node.meta.get(key):
-                text = repr(node.meta[key])
-                # Parameters per channel name an axis, which nothing here would move.
-                if "tensor(" in text or "per_channel=True" in text or "..." in text:
-                    raise _NoTerm
-                notes.append((MEANINGFUL, key, text))
-        # A dequantise belongs to its reader's group; a custom op may be random without saying so.
-        if _stays_apart(call.op):
-            notes.append(node.name)
-        return tuple(notes)
-
 
 def _may_train(annotated: Annotated, boundary: Boundary) -> bool:
     if boundary.exact_strides:
@@ -349,23 +281,9 @@ def _may_train(annotated: Annotated, boundary: Boundary) -> bool:
     return annotated.has_gradients or any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
 
-@functools.cache
-def _stays_apart(op: Any) -> bool:
-    return op.namespace not in _KNOWN_NAMESPACES or "quantize" in schemas.name_of(op)
-
-
 def _is_conversion(call: Call) -> bool:
-    name = spelling.plain_name(schemas.name_of(call.op))
     is_bitcast = schemas.variant_of(call.op) == "dtype"
-    return spelling.RESPELLED.get(name, name) in ("permute", "view", "clone") and not is_bitcast
-
-
-def _checks_only_type(call: Call) -> bool:
-    return (
-        call.op is torch.ops.aten._assert_tensor_metadata.default
-        and call.arguments["size"] is None
-        and call.arguments["stride"] is None
-    )
+    return spelling.term_name(call.op) in ("permute", "view", "clone") and not is_bitcast
 
 
 def _number(tensor: torch.Tensor) -> float | None:
@@ -373,23 +291,3 @@ def _number(tensor: torch.Tensor) -> float | None:
     if tensor.dim() or tensor.is_meta or isinstance(tensor, torch.nn.Parameter | FakeTensor):
         return None
     return None if tensor.is_complex() else tensor.item()
-
-
-def _check_conversion(term: Term, node: fx.Node) -> None:
-    """Stale metadata would make sound rules unsound."""
-    if term.name not in ("permute", "view"):
-        return
-    before = term.operands[0].shape
-    if term.name == "permute":
-        if sorted(term["dims"]) != list(range(len(before))):
-            raise ModelError(f"node `{node.name}` permutes a tensor of shape {before} wrongly")
-        if tuple([before[axis] for axis in term["dims"]]) == term.shape:
-            return
-    elif product(before) == product(term.shape):
-        return
-    if all(isinstance(size, int) for size in before + term.shape):
-        raise ModelError(
-            f'the meta["val"] of node `{node.name}` is out of date: it cannot make {term.shape} '
-            f"of {before}. Pass example inputs to have it worked out again."
-        )
-    raise _NoTerm

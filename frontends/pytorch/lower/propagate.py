@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rewrite_engine.errors import ModelError, first_line
 
-from ..emit.shells import shell_of
 from ..ops import fakes, schemas
 from ..ops.calls import GUARDS, Annotated, Call, Observed, attribute, is_item, nodes_in, tensors_in
 from ..ops.natures import aliased_arguments, draws, is_pure, written_by
+from ..ops.shells import shell_of
 from . import assumptions
 from .effects import is_arithmetic
 
@@ -63,20 +63,24 @@ class _Recorder(TorchDispatchMode):
         return next((whole for part, whole in self._wholes if part is value), value)
 
 
-def needs_running(module: fx.GraphModule) -> bool:
-    """Whether the graph's own `meta["val"]` and targets leave something unknown."""
-    values = {node: node.meta.get("val") for node in module.graph.nodes}
-    for node, value in values.items():
+def needs_running(graph: Annotated) -> bool:
+    """Whether the graph's recorded values and targets leave something unknown."""
+    modes: set[FakeTensorMode | None] = set()
+    for node, value in graph.values.items():
+        if type(value) is FakeTensor and (node in graph.calls or node.op == "placeholder"):
+            modes.add(value.fake_mode)
+            continue
         if node.op in ("placeholder", "get_attr", "output") or node.target == GUARDS:
-            is_tensor = node.op == "get_attr" and torch.is_tensor(attribute(module, node.target))
-            if node.users and "val" not in node.meta and (is_tensor or node.op == "placeholder"):
+            is_read = node.op == "placeholder" or (
+                node.op == "get_attr" and torch.is_tensor(attribute(graph.module, node.target))
+            )
+            if node.users and "val" not in node.meta and is_read:
                 return True
-        elif (node.users and value is None) or not _is_aten_level(node, values):
+        elif (node.users and value is None) or not _is_aten_level(node, graph.values):
             return True
-    tensors = [v for value in values.values() for v in _flat(value) if torch.is_tensor(v)]
-    return len({getattr(tensor, "fake_mode", None) for tensor in tensors} - {None}) > 1 or any(
-        not isinstance(tensor, FakeTensor) for tensor in tensors
-    )
+        tensors = filter(torch.is_tensor, _flat(value))
+        modes.update([t.fake_mode if isinstance(t, FakeTensor) else None for t in tensors])
+    return len(modes) > 1 or None in modes
 
 
 def _flat(value: Any) -> Sequence[Any]:
@@ -84,10 +88,12 @@ def _flat(value: Any) -> Sequence[Any]:
 
 
 def _is_aten_level(node: fx.Node, values: dict[fx.Node, Any]) -> bool:
-    if schemas.unwrap(node.target) or isinstance(node.target, HigherOrderOperator):
+    if is_item(node, values) or schemas.unwrap(node.target):
         return True
     reads_tensor = any(torch.is_tensor(values[source]) for source in node.all_input_nodes)
-    return is_item(node, values) or (is_arithmetic(node) and not reads_tensor)
+    return isinstance(node.target, HigherOrderOperator) or (
+        is_arithmetic(node) and not reads_tensor
+    )
 
 
 def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotated:
@@ -241,7 +247,7 @@ def _interpret(
     name = getattr(node.target, "__name__", node.target)
     if name == "contiguous" and len(node.args) == 1 and not node.kwargs:
         op = torch.ops.aten.contiguous.default
-        graph.calls[node] = Call(op, {"self": node.args[0], "memory_format": None})
+        graph.calls[node] = Call(op, (), {"self": node.args[0], "memory_format": None})
         return
     if len(seen) == 1 and (call := _as_call(node, given, seen[0], result)):
         graph.calls[node] = call
@@ -305,7 +311,7 @@ def _as_call(node: fx.Node, given: dict[fx.Node, Any], seen: _Seen, result: Any)
         return None
     named = pytree.tree_map_only(torch.Tensor, lambda t: sources.get(id(t), t), arguments)
     is_closed = not any(map(torch.is_tensor, pytree.tree_leaves(named)))
-    return Call(op, named) if is_closed and len(set(nodes_in(named))) == len(sources) else None
+    return Call(op, (), named) if is_closed and len(set(nodes_in(named))) == len(sources) else None
 
 
 def _is_size(value: Any) -> bool:

@@ -48,12 +48,10 @@ class ModuleModel:
 
 
 def annotate_module(module: fx.GraphModule, examples: Inputs | None) -> Annotated:
-    nodes = list(module.graph.nodes)
-    if not nodes or nodes[-1].op != "output":
+    annotated = Annotated.as_recorded(module)
+    if not annotated.nodes or annotated.nodes[-1].op != "output":
         raise ModelError("the graph does not end in an output node")
-    if examples is None and not needs_running(module):
-        annotated = Annotated(module, {node: node.meta.get("val") for node in nodes})
-    else:
+    if examples is not None or needs_running(annotated):
         flat = None if examples is None else flat_inputs(module, examples)
         annotated = propagate(module, flat)
     return with_attributes(annotated)

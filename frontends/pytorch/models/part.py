@@ -112,12 +112,12 @@ def _to_hold(objections: list[Objection], held: dict[fx.Node, str]) -> dict[fx.N
 
 def _bodies(annotated: Annotated) -> dict[str, Annotated]:
     found = {}
-    for node in annotated.nodes:
-        if node.op == "get_attr" and node.users and all(map(_takes_bodies, node.users)):
-            body = attribute(annotated.module, node.target)
-            if isinstance(body, fx.GraphModule) and not needs_running(body):
-                values = {inner: inner.meta.get("val") for inner in body.graph.nodes}
-                found[str(node.target)] = with_attributes(Annotated(body, values))
+    for node in annotated.module.graph.find_nodes(op="get_attr"):
+        body = attribute(annotated.module, node.target) if node.users else None
+        if isinstance(body, fx.GraphModule) and all(map(_takes_bodies, node.users)):
+            inner = Annotated.as_recorded(body)
+            if not needs_running(inner):
+                found[str(node.target)] = with_attributes(inner)
     return found
 
 

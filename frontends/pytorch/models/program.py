@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import fx
+from torch._export import verifier
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.exported_program import _common_getitem_elimination_pass
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
@@ -18,11 +20,11 @@ from rewrite_engine.frontend import Options, Orders, Outcome
 from ..emit.emitting import Emitted
 from ..emit.modules import like_source, root_for
 from ..emit.nesting import place_in_modules
-from ..emit.shells import private_copies
 from ..lower.boundary import Boundary
 from ..lower.propagate import needs_running, propagate
 from ..ops import fakes
 from ..ops.calls import Annotated, is_made_by_tool
+from ..ops.shells import private_copies, shell_of
 from .inputs import chosen
 from .part import FxPart
 
@@ -80,11 +82,9 @@ class ProgramModel:
 
 
 def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node, InputSpec]]:
-    module = program.graph_module
-    if needs_running(module):
-        annotated = propagate(module, None)
-    else:
-        annotated = Annotated(module, {node: node.meta.get("val") for node in module.graph.nodes})
+    annotated = Annotated.as_recorded(program.graph_module)
+    if needs_running(annotated):
+        annotated = propagate(program.graph_module, None)
     specs = dict(zip(annotated.placeholders, program.graph_signature.input_specs, strict=True))
     weights = {**program.constants, **program.state_dict}
     for node, spec in specs.items():
@@ -101,8 +101,10 @@ def _changing(
     """The inputs that the caller updates from the outputs, and the weights in the same memory."""
     outputs = program.graph_signature.output_specs
     updated = {spec.target for spec in outputs if spec.kind.name in _UPDATES}
+    if not updated:
+        return set()
     found = {node for node, spec in specs.items() if (spec.target or node.name) in updated}
-    stored = annotated.stored if found else {}
+    stored = annotated.stored
     storages = {fakes.storage_of(stored[node]) for node in found & stored.keys()}
     return found | {node for node, tensor in stored.items() if fakes.storage_of(tensor) in storages}
 
@@ -120,7 +122,7 @@ def _assemble(
     new_specs = {new: _own(specs[old]) for old, new in emitted.inputs.items()}
     changing = stored.keys() & {*boundary.changing, *part.lowered.effects.written}
     copies = private_copies([stored[old] for old in changing], stored.values())
-    for old, tensor in stored.items():
+    for old, tensor in stored.items() if copies else ():
         if id(tensor) in copies:
             store_of(specs[old])[str(specs[old].target)] = copies[id(tensor)]
     names = [name.split(".") for name in (*state_dict, *constants)] if emitted.constants else []
@@ -163,8 +165,26 @@ def _assemble(
     # Guards name the inputs' axes as they were.
     result._guards_code = [] if input_orders else copy.copy(program._guards_code)
     _common_getitem_elimination_pass(result.graph_module, signature, result.module_call_graph)
-    result.validate()
+    _validate(result)
     return result
+
+
+def _validate(program: ExportedProgram) -> None:
+    """`program.validate()`, which asks the same of each node that has one op and kind of value."""
+    module, graph = program.graph_module, program.graph
+    unlike = {
+        (node.op == "placeholder" or node.target, type(node.meta.get("val", node))): node
+        for node in graph.nodes
+    }
+    sample = shell_of(module, {}, {})
+    vars(sample)["_graph"] = SimpleNamespace(nodes=unlike.values(), lint=graph.lint)
+    for kind in program.verifiers:
+        checker = kind()
+        checker.check_additional = lambda _: None
+        checker._check_graph_module(sample)
+        kind().check_additional(module)
+    verifier._verify_exported_program_module_call_graph(program)
+    verifier._verify_exported_program_signature(program)
 
 
 def _own(spec: Any) -> Any:
@@ -176,14 +196,14 @@ def _own(spec: Any) -> Any:
 def _shallow(record: Any) -> Any:
     """`copy.copy` for a dataclass, in a fifth of its time: there is one for each weight."""
     own = object.__new__(type(record))
-    vars(own).update(vars(record))
+    own.__dict__ = record.__dict__.copy()
     return own
 
 
 def _drop_ties(emitted: Emitted, stored: dict[fx.Node, torch.Tensor]) -> None:
     """Export lists a tied weight under each of its names, and reads one. The others go with it."""
     gone = {fakes.storage_of(stored[old]) for old in emitted.dropped}
-    for old, tensor in stored.items():
+    for old, tensor in stored.items() if gone else ():
         if not old.users and fakes.storage_of(tensor) in gone:
             emitted.dropped.append(old)
             emitted.graph.erase_node(emitted.inputs.pop(old))

@@ -1,8 +1,10 @@
 """An FX graph with what is known of each node: its value, and the ATen op that it comes to."""
 
+import functools
 import operator
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -17,15 +19,29 @@ GUARDS = "_guards_fn"
 """The submodule through which an exported module checks its inputs' sizes."""
 
 _TOOLS_NAMES = re.compile(
-    r"(.*\.)?(_(lifted_|prop_)?tensor_constant|lifted_tensor_|_frozen_param|_scale_|_zero_point_)\d+"
+    r"(_(lifted_|prop_)?tensor_constant|lifted_tensor_|_frozen_param|_scale_|_zero_point_)\d+"
 )
 
 
-class Call(NamedTuple):
-    """An op and all its arguments by name. Tensors and sizes are FX nodes."""
+map_arg: Callable[[Any, Callable[[fx.Node], Any]], Any] = torch._C._fx_map_arg
+"""`fx.node.map_arg`, without the Python around it."""
 
-    op: OpOverload
-    arguments: dict[str, Any]
+
+class Call:
+    """An op and arguments that fit its schema. Tensors and sizes are FX nodes."""
+
+    __slots__ = ("_arguments", "args", "kwargs", "op")
+
+    def __init__(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self._arguments: dict[str, Any] | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All of them, by name. Most calls are never asked."""
+        if self._arguments is None:
+            self._arguments = schemas.bind(schemas.parameters(self.op), self.args, self.kwargs)
+        return self._arguments or {}
 
 
 class Observed(NamedTuple):
@@ -71,15 +87,35 @@ class Annotated:
 
     def __post_init__(self) -> None:
         self.nodes: list[fx.Node] = list(self.module.graph.nodes)
+        self.placeholders = [node for node in self.nodes if node.op == "placeholder"]
+        ops: dict[Hashable, OpOverload | None] = {}
         for node in self.nodes:
-            if node.op == "call_function" and (op := schemas.unwrap(node.target)):
-                arguments = schemas.bind(schemas.parameters(op), node.args, node.kwargs)
-                if arguments is not None:
-                    self.calls[node] = Call(op, arguments)
+            if node.op == "call_function":
+                args, kwargs = node.args, node.kwargs
+                if (op := ops.get(key := (node.target, len(args), *kwargs), ...)) is ...:
+                    op = ops[key] = schemas.fitting(node.target, args, kwargs)
+                if op is not None:
+                    self.calls[node] = Call(op, args, kwargs)
 
-    @property
-    def placeholders(self) -> list[fx.Node]:
-        return [node for node in self.nodes if node.op == "placeholder"]
+    @classmethod
+    def as_recorded(cls, module: fx.GraphModule) -> "Annotated":
+        """With the values that the graph's own metadata has."""
+        return cls(module, {node: node.meta.get("val") for node in module.graph.nodes})
+
+    @functools.cached_property
+    def by_op(self) -> dict[OpOverload, list[fx.Node]]:
+        """The nodes that call each op, so that a question about an op is asked once."""
+        groups = defaultdict(list)
+        for node, call in self.calls.items():
+            groups[id(call.op)].append(node)  # An op is slow to hash.
+        return {self.calls[nodes[0]].op: nodes for nodes in groups.values()}
+
+    def calls_of(self, test: Callable[[OpOverload], object]) -> dict[fx.Node, Call]:
+        """The calls of the ops that pass the test, op by op."""
+        return {n: self.calls[n] for op, nodes in self.by_op.items() if test(op) for n in nodes}
+
+    def calls_named(self, *names: str) -> dict[fx.Node, Call]:
+        return self.calls_of(lambda op: schemas.name_of(op) in names)
 
 
 def is_item(node: fx.Node, values: Mapping[fx.Node, Any]) -> bool:
@@ -90,7 +126,7 @@ def is_item(node: fx.Node, values: Mapping[fx.Node, Any]) -> bool:
 
 def is_made_by_tool(name: object) -> bool:
     """Whether a weight has the name that tracing, lowering or quantising gives a constant."""
-    return bool(_TOOLS_NAMES.fullmatch(str(name)))
+    return bool(_TOOLS_NAMES.fullmatch(str(name).rpartition(".")[2]))
 
 
 def source_line(node: fx.Node) -> str:
@@ -107,13 +143,14 @@ def source_line(node: fx.Node) -> str:
 
 def nodes_in(argument: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
-    fx.node.map_arg(argument, found.append)
+    map_arg(argument, found.append)
     return found
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    leaves = [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
-    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def attribute(module: torch.nn.Module, target: Any) -> Any:

@@ -36,10 +36,13 @@ class TorchDialect:
         self._mode = mode
         self._types: dict[Any, Type] = {}
 
-    @property
+    @functools.cached_property
     def mode(self) -> FakeTensorMode:
-        self._mode = self._mode or FakeTensorMode()
-        return self._mode
+        return self._mode or FakeTensorMode()
+
+    @functools.cached_property
+    def blanks(self) -> fakes.Blanks:
+        return fakes.Blanks(self.mode)
 
     def op_name(self, op: object) -> str | None:
         if op in ("permute", "view"):
@@ -131,11 +134,8 @@ class TorchDialect:
         """A fresh, contiguous fake value of this type."""
         if type.items:
             return [self.fake(item) for item in type.items]
-        shape = [
-            size if isinstance(size, int) else self.symbols.symint(size) for size in type.shape
-        ]
-        dtype = schemas.TORCH_DTYPES[type.dtype]
-        return fakes.contiguous_fake(self.mode, shape, dtype, type.device)
+        shape = [*map(self.symbols.symint, type.shape)] if self.symbols.sources else type.shape
+        return self.blanks.contiguous(shape, schemas.TORCH_DTYPES[type.dtype], type.device)
 
 
 def target_of(op: Op) -> OpOverload:

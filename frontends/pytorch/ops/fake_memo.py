@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from . import fakes
+from .dialect import TorchDialect
 from .natures import aliased_arguments
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
@@ -22,7 +23,8 @@ class _Unusual(Exception):
 class FakeMemo:
     """For ATen ops that make one new tensor of a fixed size."""
 
-    def __init__(self) -> None:
+    def __init__(self, dialect: TorchDialect) -> None:
+        self._dialect = dialect
         self._known: dict[tuple[OpOverload, str], Any] = {}
 
     def result(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:

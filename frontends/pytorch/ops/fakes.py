@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -11,6 +11,10 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
+
+from rewrite_engine.ir.terms import INTEGERS
+
+META = torch.device("meta")
 
 
 def mode_of(values: Iterable[Any]) -> FakeTensorMode | None:
@@ -44,16 +48,50 @@ def for_real() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
-def contiguous_fake(
-    mode: FakeTensorMode, shape: Sequence[Any], dtype: torch.dtype, device: str
-) -> torch.Tensor:
-    if all(isinstance(size, int) for size in shape):
-        # A tenth of the time that the mode's own dispatch takes.
-        return FakeTensor(
-            mode, torch.empty(shape, dtype=dtype, device="meta"), torch.device(device)
+class Blanks:
+    """Makes fakes of one mode as `FakeTensor` does, in a fifth of its time."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self.mode = mode
+        self._models: dict[Any, tuple[torch.device, dict[str, Any]]] = {}
+        self._guard = (
+            torch._C._set_warn_deprecated_on_mutable_data_ptr
+            if mode._allow_unsafe_data_ptr_access
+            else torch._C._set_throw_on_mutable_data_ptr
         )
-    with faking(mode):
-        return torch.empty(shape, dtype=dtype, device=device)
+
+    def contiguous(self, shape: Sequence[Any], dtype: torch.dtype, device: str) -> torch.Tensor:
+        if INTEGERS.issuperset(map(type, shape)):
+            return self.around(torch.empty(shape, dtype=dtype, device=META), device)
+        with faking(self.mode):
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    def around(self, meta: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+        if device not in self._models:
+            model = FakeTensor(self.mode, meta, torch.device(device))
+            self._models[device] = model.fake_device, vars(model)
+        place, state = self._models[device]
+        fake = torch.Tensor._make_subclass(
+            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=place
+        )
+        self._guard(fake)
+        fake.__dict__ = state.copy()
+        return fake
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for fakes of fixed sizes that differ only in memory. `None` for other values."""
+    if type(value) is not FakeTensor:
+        items = tuple(map(fingerprint, value)) if type(value) in (list, tuple) else (None,)
+        return None if None in items else items
+    if value._has_symbolic_sizes_strides or (value.dispatch_keys and value.is_mkldnn):
+        return None
+    # The keys tell the layout, and whether it is nested, quantized or lazily conjugated.
+    keys = torch._C._dispatch_keys(value).raw_repr()
+    try:
+        return keys, value.shape, value.stride(), value.dtype, value.fake_device
+    except RuntimeError:
+        return None  # It has no strides.
 
 
 def _is_equal(a: Any, b: Any) -> bool:
@@ -120,15 +158,6 @@ def is_packed(value: torch.Tensor) -> bool:
     return all(map(_is_equal, (value.storage_offset(), *value.stride()), (0, *steps)))
 
 
-def same_strides(a: Any, b: Any) -> bool:
-    """Those of unit axes count too: back ends read a memory format from them."""
-    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-        return not isinstance(a, list | tuple) or all(map(same_strides, a, b))
-    if a is b or a.layout != torch.strided or a.is_nested:
-        return True
-    return a.dim() == b.dim() and all(map(_is_equal, a.stride(), b.stride()))
-
-
 def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors of one shape space their elements alike."""
     axes = zip(a.shape, a.stride(), b.stride(), strict=True)
@@ -142,14 +171,17 @@ def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def same_place(a: Any, b: Any) -> bool:
-    """The same strides, and the same offset into the storage."""
+    """The same offset and strides. Those of unit axes count: back ends read a format from them."""
     if a is b:
         return True
     if not is_strided(a):
         return not isinstance(a, list | tuple) or all(map(same_place, a, b))
-    return (
-        is_strided(b) and same_strides(a, b) and _is_equal(a.storage_offset(), b.storage_offset())
-    )
+    if not is_strided(b):
+        return False
+    one, other = (a.storage_offset(), *a.stride()), (b.storage_offset(), *b.stride())
+    if not (a._has_symbolic_sizes_strides or b._has_symbolic_sizes_strides):
+        return one == other
+    return len(one) == len(other) and all(map(_is_equal, one, other))
 
 
 def is_strided(value: Any) -> TypeGuard[torch.Tensor]:

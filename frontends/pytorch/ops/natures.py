@@ -40,6 +40,10 @@ def is_pure(op: OpOverload, arguments: Mapping[str, Any]) -> bool:
     return not has_effect and op not in fx.node._side_effectful_functions
 
 
+def is_always_pure(op: OpOverload) -> bool:
+    return is_pure(op, dict.fromkeys(schemas.kinds(op), True))
+
+
 @functools.cache
 def _is_function(op: OpOverload) -> bool:
     takes_object = any("__torch__" in kind for kind in schemas.kinds(op).values())

@@ -38,6 +38,13 @@ def plain_name(name: str) -> str:
     return _SYNONYMS.get(name, name)
 
 
+@functools.cache
+def term_name(op: OpOverload) -> str:
+    """What rules call the op."""
+    name = plain_name(schemas.name_of(op))
+    return RESPELLED.get(name, name)
+
+
 def make_term(
     name: str, variant: str, arguments: dict[str, Any], type: Type, notes: tuple[Hashable, ...] = ()
 ) -> Term:

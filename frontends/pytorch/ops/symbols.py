@@ -113,11 +113,9 @@ class Symbols:
         return is_known and all(map(self.is_computable, expression.args))
 
     def type(self, value: Any) -> Type:
-        if isinstance(value, (list, tuple)):
-            items = tuple(map(self.type, value))
-            return Type(items=items) if items and all(item.dtype for item in items) else UNKNOWN
         if not is_plain_tensor(value):
-            return UNKNOWN
+            items = tuple(map(self.type, value)) if isinstance(value, (list, tuple)) else ()
+            return Type(items=items) if items and all(item.dtype for item in items) else UNKNOWN
         device = value.fake_device if type(value) is FakeTensor else value.device
         if value._has_symbolic_sizes_strides:
             shape: tuple[Any, ...] = tuple(map(self.dim, value.shape))

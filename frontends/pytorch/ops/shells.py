@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..ops import fakes
+from . import fakes
 
 
 def private_copies(

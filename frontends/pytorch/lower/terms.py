@@ -1,0 +1,158 @@
+"""From one call of an FX graph to a term. Calls that are written alike are worked out once."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from rewrite_engine.errors import ModelError
+from rewrite_engine.ir.sizes import product
+from rewrite_engine.ir.terms import INTEGERS, Op, Term, Type, Value
+from rewrite_engine.language.matching import MEANINGFUL
+
+from ..ops import schemas, spelling
+from ..ops.calls import Call, map_arg
+from ..ops.dialect import TorchDialect, plain
+from ..ops.symbols import UNKNOWN
+
+_INPUT_META, _OUTPUT_META = "input_qparams", "output_qparams"
+_READ_TYPES = ("permute", "view", "clone", "_to_copy", "expand")
+_LITERALS = (bool, int, float, complex, str, type(None))
+_LITERALS_OF_TORCH = (torch.device, torch.layout, torch.memory_format, torch.dtype)
+_STRIDELESS_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
+_KNOWN_NAMESPACES = ("aten", "channels_last", "dim_order_ops", "quantized_decomposed")
+
+_Known = tuple[Op, Type | None, bool]
+"""A call's op, its type unless that is its value's own, and whether equal calls stay apart."""
+
+
+class NoTerm(Exception):
+    """Something about a node is beyond the engine, so it becomes opaque."""
+
+
+class _Operand(Value):
+    __slots__ = ("node",)
+
+    def __init__(self, type: Type, node: fx.Node) -> None:
+        self.type = type
+        self.node = node
+
+
+class Terms:
+    def __init__(
+        self, dialect: TorchDialect, values: Mapping[fx.Node, Any], sizes: Mapping[fx.Node, Any]
+    ) -> None:
+        self.dialect, self.values, self.sizes = dialect, values, sizes
+        self.types: dict[fx.Node, Type] = {}
+        """Those of the nodes that have been lowered."""
+        self._outlines: dict[fx.Node, bytes] = defaultdict(bytes)
+        self._known: dict[Hashable, _Known] = {}
+
+    def note(self, node: fx.Node, type: Type) -> None:
+        self.types[node] = type
+        if type.dtype:
+            # All that most ops' terms take from an operand, as something that no literal is.
+            self._outlines[node] = b"%d" % (2 * len(type.shape) + type.constant)
+
+    def of(self, node: fx.Node, call: Call | None, type: Type) -> tuple[Op, list[fx.Node], Type]:
+        """A node's op, operands and type. Without a call, it takes one of several results."""
+        meta = node.meta
+        notes = _notes(meta) if call and (_INPUT_META in meta or _OUTPUT_META in meta) else ()
+        written = (call.args, call.kwargs) if call and call.kwargs else (call or node).args
+        operands: list[fx.Node] = []
+        map_arg(written, operands.append)
+        # Unlike `==`, `repr` parts 1, 1.0 and True.
+        text = repr(map_arg(written, self._outlines.__getitem__))
+        key: Hashable = (by_rank := (call and id(call.op), text, len(type.shape), not type.items))
+        if (known := self._known.get(key)) is None:
+            known = self._known.get(key := (by_rank, type, *map(self.types.get, operands)))
+        if known is None:
+            term: Any = self._term(node, call, type) if call else self._item(node, type)
+            is_general = call and term.type is type and _needs_only_ranks(call, term)
+            known = term.op, None if is_general else term.type, bool(call and _is_apart(call.op))
+            given, operands = operands, [operand.node for operand in term.operands]
+            # Only then are another call's operands sure to be its nodes, in their order.
+            if operands == given and len(set(given)) == len(given):
+                self._known[by_rank if is_general else key] = known
+        op, known_type, is_apart = known
+        if notes or is_apart:
+            op = Op(op.name, op.params, op.variant, notes + (node.name,) * is_apart)
+        return op, operands, known_type or type
+
+    def _item(self, node: fx.Node, type: Type) -> Term:
+        whole, index = map(self._argument, node.args)
+        if not isinstance(node.args[1], int):
+            raise NoTerm
+        arguments = {"self": whole, "index": index % len(whole.type.items)}
+        return spelling.make_term("getitem", "", arguments, type)
+
+    def _term(self, node: fx.Node, call: Call, type: Type) -> Term:
+        given = call.arguments
+        if given.get("memory_format") not in _STRIDELESS_FORMATS or given.get("pin_memory"):
+            raise NoTerm
+        arguments = {
+            name: value if isinstance(value, _LITERALS) else self._argument(value)
+            for name, value in given.items()
+        }
+        term = spelling.normal_term(call.op, arguments, type)
+        if term.op.name in ("permute", "view"):
+            _check_conversion(term, node)
+        return self.dialect.normalised(term)
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, fx.Node):
+            if value in self.sizes:
+                return self.sizes[value]
+            if (known := self.types[value]) != UNKNOWN:
+                return _Operand(known, value)
+            if isinstance(size := self.values.get(value), torch.SymInt):
+                return self._argument(size)
+        elif isinstance(value, (list, tuple)):
+            is_plain = INTEGERS.issuperset(map(type, value))
+            return tuple(value if is_plain else map(self._argument, value))
+        elif isinstance(value, torch.SymInt):
+            if (dim := self.dialect.symbols.dim(value)) is not None:
+                return dim
+        elif isinstance(value, _LITERALS + _LITERALS_OF_TORCH):
+            return plain(value)
+        raise NoTerm
+
+
+def _needs_only_ranks(call: Call, term: Term) -> bool:
+    is_of_tensors = all(value.dtype for value in (term, *term.operands))
+    return is_of_tensors and spelling.term_name(call.op) not in _READ_TYPES
+
+
+def _notes(meta: Mapping[str, Any]) -> tuple[Hashable, ...]:
+    texts = {key: repr(meta[key]) for key in (_INPUT_META, _OUTPUT_META) if meta.get(key)}
+    # Parameters per channel name an axis, which nothing here would move.
+    if any(word in t for t in texts.values() for word in ("tensor(", "per_channel=True", "...")):
+        raise NoTerm
+    return tuple([(MEANINGFUL, key, text) for key, text in texts.items()])
+
+
+@functools.cache
+def _is_apart(op: Any) -> bool:
+    """A dequantise belongs to its reader's group; a custom op may be random without saying so."""
+    return op.namespace not in _KNOWN_NAMESPACES or "quantize" in schemas.name_of(op)
+
+
+def _check_conversion(term: Term, node: fx.Node) -> None:
+    """Stale metadata would make sound rules unsound."""
+    before, after = term.operands[0].shape, term.shape
+    if (dims := term.op.params.get("dims")) is None:
+        if product(before) == product(after):
+            return
+    elif sorted(dims) != list(range(len(before))):
+        raise ModelError(f"node `{node.name}` permutes a tensor of shape {before} wrongly")
+    elif tuple([before[axis] for axis in dims]) == after:
+        return
+    if all(isinstance(size, int) for size in before + after):
+        raise ModelError(
+            f'the meta["val"] of node `{node.name}` is out of date: it cannot make {after} '
+            f"of {before}. Pass example inputs to have it worked out again."
+        )
+    raise NoTerm
