@@ -20,10 +20,6 @@ def _times(a: Any, b: Any) -> Any:
     return a * b
 
 
-def _remainder(a: Any, b: Any) -> Any:
-    return divmod(a, b)[1]
-
-
 def _ordered(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool | None]:
     """A comparison that declines where a size is symbolic, and so has no order."""
 
@@ -49,7 +45,7 @@ _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "*": _times,
     "/": operator.truediv,
     "//": operator.floordiv,
-    "%": _remainder,
+    "%": lambda a, b: divmod(a, b)[1],  # Not `%`, which would format a string.
 }
 _SPECIAL: dict[str, tuple[str, Callable[..., Any]]] = {
     "either": ("{} or {}", lambda a, b: bool(a or b)),

@@ -209,6 +209,7 @@ def normalised(value: Any) -> Any:
 
 
 def listed(value: Any) -> tuple[Any, ...]:
+    """A list as a tuple, and anything else as a tuple of one."""
     value = normalised(value)
     return value if isinstance(value, tuple) else (value,)
 

@@ -128,7 +128,7 @@ class Rule:
                 raise self.error(f"a goal as the output needs one unknown, and has {len(unknown)}")
             self.clauses += (output,)
             return Var(unknown[0])
-        count = len(output) if isinstance(output, tuple) else 1
+        count = len(listed(output))
         if count != len(self.roots) and not isinstance(output, Call):
             raise self.error(f"it needs {len(self.roots)} outputs, one a pattern, and has {count}")
         self._require(output, bound)
@@ -146,7 +146,7 @@ class Rule:
                 raise self.error("`_` has no value outside a pattern", part.location)
 
     def __repr__(self) -> str:
-        outputs = self.output if isinstance(self.output, tuple) else (self.output,)
+        outputs = listed(self.output)
         arrow = "<=>" if self.two_way else "=>"
         text = f"{', '.join(map(show, self.roots))} {arrow} {', '.join(map(show, outputs))}"
         text += "".join(f"  given {show(pattern)}" for pattern in self.given)

@@ -1,6 +1,7 @@
 """Whether the two sides of an instance differ by more than rounding, in values or in gradients."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Sequence
 from random import Random
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from rewrite_engine.ir.terms import Term, Value
 from ..comparing import TOLERANCES, differs, first_of, is_inexact, largest, wide
 from . import extremes, running
 from .extremes import Trial
-from .running import Adjust, Computed, Inputs, Leaf, Resolve
+from .running import Computed, Inputs, Leaf, Resolve
 
 Tensors = Sequence[torch.Tensor]
 
@@ -35,7 +36,8 @@ class Sides:
         self, roots: Sequence[Computed], answer: Sequence[Value], resolve: Resolve, random: Random
     ) -> None:
         self._left, self._right = roots, answer
-        self._resolve = resolve
+        self._run = functools.partial(running.run, resolve)
+        self._exact = functools.partial(running.run, resolve, is_wide=True)
         self._random = random
         self._parts = [
             part for value in (*roots, *answer) for part in running.parts(value, resolve)
@@ -56,14 +58,6 @@ class Sides:
             if problem := self._values(trial, left):
                 return problem
         return self._gradients(trial.inputs) if trial.kind.has_gradients else None
-
-    def _run(self, side: Sequence[Value], inputs: Inputs, adjust: Adjust | None = None) -> Tensors:
-        return running.run(side, self._resolve, inputs, adjust)
-
-    def _exact(
-        self, side: Sequence[Value], inputs: Inputs, adjust: Adjust | None = None
-    ) -> Tensors:
-        return running.run(side, self._resolve, inputs, adjust, is_wide=True)
 
     def _values(self, trial: Trial, left: Tensors) -> Problem | None:
         try:
@@ -178,7 +172,7 @@ class Sides:
         sources = [tensor.requires_grad_() for tensor in tracked.values()]
         generator = torch.Generator().manual_seed(seed)
         with torch.enable_grad():
-            results = running.run(side, self._resolve, {**inputs, **tracked}, is_wide=is_wide)
+            results = self._run(side, {**inputs, **tracked}, is_wide=is_wide)
         # Eighths are exact in every type, and so the same in the float64 run.
         weights = [torch.randint(4, 16, r.shape, generator=generator) / 8 for r in results]
         pairs = [

@@ -113,8 +113,8 @@ def _is_usable(tensor: Any) -> bool:
 
 
 def run(
-    values: Sequence[Value],
     resolve: Resolve,
+    values: Sequence[Value],
     inputs: Inputs,
     adjust: Adjust | None = None,
     is_wide: bool = False,

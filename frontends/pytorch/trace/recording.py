@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from rewrite_engine.errors import ModelError, RewriteError
 
 from .arguments import Arguments
-from .tensors import TensorSpec, TensorType, dense_strides
+from .tensors import TensorSpec, TensorType, memory_order
 from .trees import Immediate, Outline, leaves, outline_of, tensors_in
 
 _DATA: Any = torch.Tensor.data
@@ -114,8 +114,8 @@ def _fake_like(tensor: torch.Tensor | TensorSpec, path: str, mode: FakeTensorMod
     ):
         raise ModelError(f"{path} is sparse, nested or quantized; only dense tensors are traced")
     with torch._C.DisableTorchFunction(), disable_proxy_modes_tracing(), mode:
-        return torch.empty_strided(
-            tensor.shape, dense_strides(tensor), dtype=tensor.dtype, device=tensor.device
+        return torch.empty_permuted(
+            tensor.shape, memory_order(tensor), dtype=tensor.dtype, device=tensor.device
         )
 
 

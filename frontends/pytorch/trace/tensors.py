@@ -60,17 +60,12 @@ class TensorType:
         return f"{str(self.dtype).removeprefix('torch.')}[{sizes}]{place}"
 
 
-def dense_strides(tensor: torch.Tensor | TensorSpec) -> tuple[int, ...]:
-    """Strides with no gap or overlap that keep the order of the tensor's axes in memory."""
+def memory_order(tensor: torch.Tensor | TensorSpec) -> list[int]:
+    """The axes from the outermost in memory. An expanded tensor counts as contiguous."""
     axes = list(range(len(tensor.shape)))
     if isinstance(tensor, torch.Tensor) and not tensor.is_contiguous() and all(tensor.stride()):
         axes.sort(key=tensor.stride, reverse=True)
-    strides = [0] * len(axes)
-    step = 1
-    for axis in reversed(axes):
-        strides[axis] = step
-        step *= max(tensor.shape[axis], 1)
-    return tuple(strides)
+    return axes
 
 
 def with_strides(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
