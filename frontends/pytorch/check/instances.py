@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from rewrite_engine.ir.dialect import IllTyped
-from rewrite_engine.ir.terms import Signature, Value
+from rewrite_engine.ir.terms import MOVED, Op, Signature, Value
 from rewrite_engine.language.applying import RuleFailed, failure, outputs
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
 from rewrite_engine.language.matching import (
@@ -153,6 +153,9 @@ class InstanceFinder:
             try:
                 made = builder.make(name, site.pattern, may_swap)
                 term = Computed(self.context.dialect.normalised(made), made.data)
+                if site.pattern.kwargs.get("is_moved") is True:
+                    # Only a rule's output bears this note, and it changes no value.
+                    term.op = Op(term.name, term.op.params, term.op.variant, (MOVED,))
                 return self._matched(state, site, term, values)
             except IllTyped as error:
                 self._note((depth, 0), str(error))
