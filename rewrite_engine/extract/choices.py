@@ -8,13 +8,10 @@ import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-import numpy as np
-
-from rewrite_engine.extract.conversions import Conversions, Matrix
+from rewrite_engine.extract.conversions import Conversions, Estimate
 from rewrite_engine.extract.elimination import (
     LARGEST_TABLE,
     Factor,
@@ -24,6 +21,7 @@ from rewrite_engine.extract.elimination import (
 )
 from rewrite_engine.extract.problem import Option, components
 from rewrite_engine.extract.structure import Structure
+from rewrite_engine.extract.tables import Wiring, demand_table, value_table
 
 NOTHING = -1
 """In the place of a layout: the state of a choice that makes none, or reads none."""
@@ -138,28 +136,30 @@ class _Choices:
             read = self._shared(read, needed)
             scope = sorted({*own, *[choice for choice, _ in read]})
             self.scopes[number] = sorted({*scope, *self.scopes[number]})
-        shape = [self.sizes[choice] for choice in scope]
+        shape = [*map(self.sizes.__getitem__, scope)]
         if number in self.structure.cyclic or math.prod(shape) > 2**LARGEST_TABLE:
             self.hard.add(scope[0])
             return
-        places = {NOTHING: 0}
-
-        def local(choice: int | None, layouts: Iterable[int]) -> tuple[int, ...]:
-            """The axis of a column, or -1, and its layouts as rows of the matrix."""
-            axis = -1 if choice is None else scope.index(choice)
-            return axis, *[places.setdefault(layout, len(places)) for layout in layouts]
-
-        states = [self.states[choice] for choice in own]
-        made = [
-            local(c, [f.layout if f else NOTHING for f in s])
-            for c, s in zip(own, states, strict=True)
+        if own:
+            sources = [
+                (c, tuple([f.layout if f else NOTHING for f in self.states[c]])) for c in own
+            ]
+        else:
+            sources = [(NOTHING, (self.solution.forms[number][0].layout,))]
+        # With choices and layouts numbered afresh, one table serves all values that are alike.
+        axes, places = {choice: axis for axis, choice in enumerate(scope)}, {NOTHING: 0}
+        columns = [
+            (axes.get(choice, NOTHING), *[places.setdefault(one, len(places)) for one in layouts])
+            for choice, layouts in (*sources, *[(NOTHING, (one,)) for one in needed], *read)
         ]
-        made = made or [local(None, [self.solution.forms[number][0].layout])]
-        wanted = [local(None, [layout]) for layout in needed] + [local(*column) for column in read]
-        costs = [tuple([f.cost + f.bias if f else 0.0 for f in forms]) for forms in states]
-        prices, matrix = self.conversions.prices(number, list(places)[1:])
-        key: Hashable = prices, (*made,), (*wanted,), *costs
-        table = self.tables.of(key, lambda: _costs(matrix(), made, wanted, costs, shape))
+        costs = [tuple([f.cost + f.bias if f else 0.0 for f in self.states[c]]) for c in own]
+        wiring = Wiring((*shape,), (*columns[: len(sources)],), (*columns[len(sources) :],))
+        layouts = list(places)[1:]
+        prices = self.conversions.estimate(number, layouts) or self.conversions.prices(
+            number, layouts
+        )
+        key = prices if isinstance(prices, Estimate) else prices.tobytes()
+        table = self.tables.of((key, wiring, *costs), lambda: value_table(prices, wiring, costs))
         self.factors.append((table, scope))
 
     def _shared(self, read: list[_Column], needed: list[int]) -> list[_Column]:
@@ -175,7 +175,7 @@ class _Choices:
             for layout in dict.fromkeys(column):
                 if layout in flags:
                     asks = tuple([other == layout for other in column])
-                    table = self.tables.of(asks, functools.partial(_demand, asks))
+                    table = self.tables.of(asks, functools.partial(demand_table, asks))
                     self.factors.append((table, [choice, flags[layout]]))
         return [(flag, (NOTHING, layout)) for layout, flag in flags.items()]
 
@@ -230,33 +230,3 @@ class _Choices:
             solution.via |= part.via
             solution.slack += part.slack
             solution.ran_out_of_time |= part.ran_out_of_time
-
-
-def _demand(asks: tuple[bool, ...]) -> Any:
-    return np.array([[math.inf if is_asked else 0.0, 0.0] for is_asked in asks])
-
-
-def _costs(
-    prices: Matrix,
-    made: list[tuple[int, ...]],
-    wanted: list[tuple[int, ...]],
-    costs: list[tuple[float, ...]],
-    shape: list[int],
-) -> Any:
-    """Each wanted layout is converted from the nearest of those that are made or came before."""
-
-    def along(axis: int, *items: float) -> Any:
-        return np.array(items).reshape([-1 if i == axis else 1 for i in range(len(shape))])
-
-    def total(columns: list[Any]) -> Any:
-        had, price = list(sources), 0.0
-        for column in columns:
-            price = price + functools.reduce(np.minimum, [prices[one, column] for one in had])
-            had.append(column)
-        return price
-
-    sources, columns = ([along(*column) for column in own] for own in (made, wanted))
-    table = total(columns) if len(columns) < 2 else np.minimum(total(columns), total(columns[::-1]))
-    for (axis, *_), own in zip(made, costs, strict=False):
-        table = table + along(axis, *own)
-    return table if np.shape(table) == (*shape,) else np.broadcast_to(table, shape)

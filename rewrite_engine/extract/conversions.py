@@ -7,13 +7,13 @@ chosen cost more, it is *priced*: each one as the cheapest chain through the val
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rewrite_engine.extract.problem import NEW, Option, Problem
-from rewrite_engine.ir.sizes import hint, product
+from rewrite_engine.ir.sizes import Dim, product
 from rewrite_engine.ir.terms import Signature, Type
 from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, then
 from rewrite_engine.layouts.spelling import (
@@ -28,6 +28,23 @@ Matrix = Any
 """The price of each layout from each. Row and column 0 are no layout: free, and of no use."""
 
 Chain = list[Option]
+
+
+class Estimate(NamedTuple):
+    """The least that the conversions between some layouts can cost."""
+
+    permute: float
+    view: float
+    likeness: tuple[tuple[int, int], ...]
+    """For each layout, a number for its order, and one for the sizes of its axes."""
+
+    def matrix(self) -> Matrix:
+        is_reordered, is_resized = (
+            np.not_equal.outer(n, n) for n in zip(*self.likeness, strict=True)
+        )
+        matrix = np.where(is_reordered, self.permute + self.view * is_resized, self.view)
+        np.fill_diagonal(matrix, 0)
+        return _bordered(matrix)
 
 
 class Conversions:
@@ -47,8 +64,10 @@ class Conversions:
 
     def _type(self, value: int) -> Type:
         forms = self.problem.forms[value]
-        types = [form.signature.type for form in forms]
-        return next((type for type in types if type.constant), types[0])
+        for form in forms:
+            if form.signature.type.constant:
+                return form.signature.type
+        return forms[0].signature.type
 
     def _floor(self, value: int) -> tuple[float, float, float]:
         """The least that a permute of the value costs; the same with its bias; that of a view."""
@@ -67,37 +86,43 @@ class Conversions:
     def _is_priced(self, value: int) -> bool:
         return value in self.priced or not self.problem.cost.has_floors
 
-    def prices(self, value: int, layouts: Sequence[int]) -> tuple[Hashable, Callable[[], Matrix]]:
-        """Between these layouts: what tells the matrix from others, and a way to make it."""
+    def estimate(self, value: int, layouts: Sequence[int]) -> Estimate | None:
+        """`None` unless the value is estimated."""
         problem = self.problem
-        if problem.saturated.has_views or not problem.forms[value] or not self._type(value).dtype:
-            return len(layouts), lambda: _bordered(np.where(np.eye(len(layouts)), 0, math.inf))
-        if self._is_priced(value):
-            places, prices, _ = self._shortest_chains(value)
-            rows = [places[layout] for layout in layouts]
-            matrix = _bordered(prices[np.ix_(rows, rows)])
-            return matrix.tobytes(), lambda: matrix
+        if not self._converts(value) or self._is_priced(value):
+            return None
         _, permute, view = self._floor(value)
-        numbers: dict[Hashable, int] = {}
-        pairs = [problem.layouts[layout] for layout in layouts]
-        orders = [numbers.setdefault(eclass, len(numbers)) for eclass, _ in pairs]
-        sizes = [
-            numbers.setdefault((*sorted(map(hint, shape)),), len(numbers)) for _, shape in pairs
-        ]
+        orders: dict[int, int] = {}
+        sizes: dict[frozenset[Dim], int] = {}
+        likeness = []
+        for layout in layouts:
+            eclass, shape = problem.layouts[layout]
+            own = frozenset([*shape, -len(shape)])
+            likeness.append(
+                (orders.setdefault(eclass, len(orders)), sizes.setdefault(own, len(sizes)))
+            )
+        return Estimate(permute, view, tuple(likeness))
 
-        def estimate() -> Matrix:
-            is_reordered, is_resized = (np.not_equal.outer(own, own) for own in (orders, sizes))
-            matrix = np.where(is_reordered, permute + view * is_resized, view)
-            np.fill_diagonal(matrix, 0)
-            return _bordered(matrix)
+    def _converts(self, value: int) -> bool:
+        forms = self.problem.forms[value]
+        return not self.problem.saturated.has_views and bool(
+            forms and forms[0].signature.type.dtype
+        )
 
-        return (permute, view, *orders, *sizes), estimate
+    def prices(self, value: int, layouts: Sequence[int]) -> Matrix:
+        if estimate := self.estimate(value, layouts):
+            return estimate.matrix()
+        if not self._converts(value):
+            return _bordered(np.where(np.eye(len(layouts)), 0, math.inf))
+        places, prices, _ = self._shortest_chains(value)
+        rows = [places[layout] for layout in layouts]
+        return _bordered(prices[np.ix_(rows, rows)])
 
     def dearest(self, value: int, sources: Iterable[int], targets: Iterable[int]) -> float:
         """Of the conversions from some layouts to others."""
         layouts = list(dict.fromkeys([*(sources := list(sources)), *(targets := list(targets))]))
         rows, columns = ([1 + layouts.index(one) for one in own] for own in (sources, targets))
-        return float(self.prices(value, layouts)[1]()[np.ix_(rows, columns)].max(initial=0))
+        return float(self.prices(value, layouts)[np.ix_(rows, columns)].max(initial=0))
 
     def pays_to_recompute(self, value: int, cost: float, layouts: Sequence[int]) -> bool:
         """Whether a form that costs so much may be a cheaper way to a second layout."""
@@ -106,12 +131,16 @@ class Conversions:
         return cost < self._floor(value)[0]
 
     def route(
-        self, value: int, made: Iterable[int], wanted: Iterable[int], via: Mapping[int, int]
+        self, value: int, made: Sequence[int], wanted: Sequence[int], via: Mapping[int, int]
     ) -> Chain | None:
         """Conversions that give the wanted layouts. `via` may say from which layout to get one.
 
         `None` if there are none, or if they cost more than was estimated. The value is then priced.
         """
+        if len(made) == len(wanted) == 1 and wanted[0] in self._given:
+            step = self._given[wanted[0]].get(made[0])
+            if step and not step.cost:
+                return [step]
         had, steps = dict.fromkeys(made), []
         orders = {self.problem.layouts[layout][0] for layout in had}
         missing = [layout for layout in wanted if layout not in had]

@@ -28,7 +28,7 @@ class Answer(NamedTuple):
 
 class Program:
     def __init__(self) -> None:
-        self._costs: list[float] = []
+        self.costs: list[float] = []
         self._starts = [0]
         self._columns: list[int] = []
         self._signs: list[float] = []
@@ -36,8 +36,8 @@ class Program:
         self._upper: list[float] = []
 
     def variable(self, cost: float) -> int:
-        self._costs.append(cost)
-        return len(self._costs) - 1
+        self.costs.append(cost)
+        return len(self.costs) - 1
 
     def covers(self, supply: Sequence[int], demand: Sequence[int], exactly: bool = False) -> None:
         """The sum of `supply` is at least that of `demand`, which is never more than 1."""
@@ -55,7 +55,7 @@ class Program:
 
     def solve(self, unit: float, deadline: float) -> Answer:
         """Costs are scaled so that the solver can tell differences of a tenth of `unit`."""
-        if not self._costs or not self._lower:
+        if not self.costs or not self._lower:
             return Answer(set(), 0.0)
         scale = 0.01 / unit
         values, cost, bound = self._run(scale, deadline, is_integer=False)
@@ -77,10 +77,10 @@ class Program:
             solver.setOptionValue(name, value)
         if not is_integer:
             solver.setOptionValue("presolve", "off")
-        width = len(self._costs)
+        width = len(self.costs)
         solver.passModel(
             *(width, len(self._lower), len(self._columns), highspy.MatrixFormat.kRowwise),
-            *(highspy.ObjSense.kMinimize, 0.0, np.array(self._costs) * scale),
+            *(highspy.ObjSense.kMinimize, 0.0, np.array(self.costs) * scale),
             *(np.zeros(width), np.ones(width), self._lower, self._upper),
             *(self._starts, self._columns, self._signs),
             np.full(width, is_integer, dtype=np.int32),

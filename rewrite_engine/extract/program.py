@@ -4,9 +4,10 @@ Each form has a variable, and so has each conversion into a layout that is read.
 as solutions show them.
 """
 
+import heapq
 import math
 from collections import defaultdict
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from typing import NamedTuple
 
 from rewrite_engine.extract.choices import Solution
@@ -14,6 +15,8 @@ from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.ilp import ONE, Program
 from rewrite_engine.extract.problem import Option
 from rewrite_engine.extract.structure import Structure
+
+_WIDEST_CUT = 64
 
 
 class _Step(NamedTuple):
@@ -62,7 +65,8 @@ class _Part:
         """By value and variable."""
         self.readers: dict[int, dict[int, list[list[int]]]] = defaultdict(lambda: defaultdict(list))
         """By value and layout: sets of variables, of each of which one at most is chosen."""
-        self.steps: list[_Step] = []
+        self.steps: dict[int, list[_Step]] = defaultdict(list)
+        """By layout."""
         self.arcs: dict[int, tuple[int, int]] = {}
         """By variable: a layout of a cyclic value, and the one that it is converted from."""
         self._askers: dict[int, list[list[int]]] = defaultdict(list)
@@ -84,8 +88,11 @@ class _Part:
         for variable, form in forms.items():
             rivals[is_once or (form.layout,)].append(variable)
             if is_cyclic:
-                inside = [o for o in form.operands if structure.value[o] in structure.cyclic]
-                self.steps.append(_Step(variable, form.layout, inside))
+                cycle = structure.cyclic[number]
+                inside = [
+                    o for o in form.operands if structure.cyclic.get(structure.value[o]) == cycle
+                ]
+                self.steps[form.layout].append(_Step(variable, form.layout, inside))
         for variables in rivals.values():
             by_layout, by_value = defaultdict(list), defaultdict(list)
             for variable in variables:
@@ -119,7 +126,7 @@ class _Part:
             made[form.layout].append(variable)
         readers = {**self.readers.get(number, {}), **{layout: [[ONE]] for layout in needed}}
         place = {layout: 1 + i for i, layout in enumerate(dict.fromkeys([*made, *readers]))}
-        prices = self.conversions.prices(number, list(place))[1]()
+        prices = self.conversions.prices(number, list(place))
         order_of = {layout: structure.problem.layouts[layout][0] for layout in place}
         supplies: dict[int, list[int]] = {}
         for target, demands in readers.items():
@@ -136,36 +143,57 @@ class _Part:
                 program.covers(variables, [variable])
                 if source is not None:
                     self.arcs[variable] = target, source
-                    self.steps.append(_Step(variable, target, [source]))
+                    self.steps[target].append(_Step(variable, target, [source]))
             supplies[target] = supply
             for demand in demands:
                 program.covers(supply, demand)
 
     def cut_cycles(self, chosen: set[int]) -> bool:
         """Rules out the cycles of this solution. False if it has none."""
-        taken = [step for step in self.steps if step.variable in chosen]
-        ours = {step.layout for step in self.steps}
+        taken = [step for own in self.steps.values() for step in own if step.variable in chosen]
         baseless = {step.layout for step in taken}
+        made = set(baseless)
         while based := {
             s.layout for s in taken if s.layout in baseless and baseless.isdisjoint(s.operands)
         }:
             baseless -= based
-        value, into = self.structure.value, defaultdict(list)
-        for step in taken:
-            into[step.layout].append(step)
-        for layout in baseless:
-            around = [layout]
-            for inner in around:
-                around += {o for step in into[inner] for o in step.operands if o in baseless} - {
-                    *around
-                }
-            values = set(map(value.__getitem__, around))
-            # The wider cut spares a solve for each other layout that the cycle could take.
-            for inside in (set(around), {other for other in ours if value[other] in values}):
-                entering = [
-                    s.variable
-                    for s in self.steps
-                    if s.layout in inside and inside.isdisjoint(s.operands)
+        for target in sorted(baseless):
+            for inside in self._surroundings(target, chosen, made - baseless):
+                # If the target is computed from the others, something computes one from outside.
+                steps = [
+                    (step, inside.isdisjoint(step.operands))
+                    for n in inside
+                    for step in self.steps[n]
                 ]
-                self.program.covers(entering, [into[layout][0].variable])
+                entering = [
+                    step.variable for step, enters in steps if enters and step.layout != target
+                ]
+                inner = [
+                    step.variable for step, enters in steps if not enters and step.layout == target
+                ]
+                self.program.covers(entering, inner)
         return bool(baseless)
+
+    def _surroundings(self, target: int, chosen: set[int], based: set[int]) -> Iterator[set[int]]:
+        """Ever larger sets of layouts around one that is computed only from a cycle.
+
+        The first holds that cycle. The next-cheapest cycles would then each take a solve of their
+        own, so the set grows by its cheapest way in until it meets a layout with a basis.
+        """
+        inside: set[int] = set()
+        queue, level = [(0.0, target)], 0.0
+        while queue:
+            distance, layout = heapq.heappop(queue)
+            if layout in inside:
+                continue
+            if distance > level:
+                yield inside
+                level = distance
+            if layout in based or (level and len(inside) > _WIDEST_CUT):
+                return
+            inside.add(layout)
+            for step in self.steps[layout]:
+                price = 0.0 if step.variable in chosen else self.program.costs[step.variable]
+                for source in [o for o in step.operands if o not in based] or step.operands:
+                    heapq.heappush(queue, (distance + price, source))
+        yield inside

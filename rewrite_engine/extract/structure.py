@@ -21,8 +21,8 @@ class Structure:
         """By value that the roots may need: the forms that can compute it first."""
         self.detours: dict[int, list[Option]] = defaultdict(list)
         """Those that need the value itself, and yet are cheaper than a conversion."""
-        self.cyclic: set[int] = set()
-        """The values that may need themselves."""
+        self.cyclic: dict[int, int] = {}
+        """The values that may need themselves, each with one that stands for its cycle."""
         is_ordered = True
         reached = list(dict.fromkeys(map(value.__getitem__, problem.roots)))
         seen = set(reached)
@@ -50,8 +50,9 @@ class Structure:
                 f for f in detours if f.cost < conversions.dearest(number, made, [f.layout])
             ]
             if detours:
-                self.cyclic.add(number)
-        self.cyclic.update(*[] if is_ordered else self._cycles())
+                self.cyclic[number] = number
+        for cycle in [] if is_ordered else self._cycles():
+            self.cyclic |= dict.fromkeys(cycle, min(cycle))
         self._implications: dict[tuple[int, int], set[int]] = {}
         self.required = self._required()
         """The values that every solution computes."""

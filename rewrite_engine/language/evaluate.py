@@ -17,7 +17,7 @@ from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, S
 from rewrite_engine.language.patterns import names as names_in
 from rewrite_engine.language.patterns import normalised as as_tuples
 from rewrite_engine.language.rule import Description, RuleSet
-from rewrite_engine.language.unify import Bindings, identity
+from rewrite_engine.language.unify import Bindings, identity, unify
 
 MAX_ANSWERS = 256
 """A relation may have endless answers; this many are taken."""
@@ -246,6 +246,9 @@ def _conditions(description: Description) -> tuple[Bindings, Solver]:
 
 def _let(clause: Let) -> Solver:
     value = evaluator(clause.value)
+    if type(clause.pattern) is Var:
+        # Each skipped step of a pattern is one of these, which the library would take long over.
+        return lambda bindings, context: unify(clause.pattern, value(bindings, context), bindings)
     return lambda bindings, context: bind_all(clause.pattern, value(bindings, context), bindings)
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rewrite_engine.ir.dialect import REQUIRED
-from rewrite_engine.ir.terms import Op, Signature, Term, Type, Value
+from rewrite_engine.ir.terms import INTEGERS, Op, Signature, Term, Type, Value
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.patterns import Star, Var
+from rewrite_engine.language.patterns import WILDCARD, Star, Var
 from rewrite_engine.language.query import Site
 from rewrite_engine.language.unify import Bindings, same, unify, unify_items
 
@@ -53,6 +53,9 @@ Fit = tuple[Bindings, Links]
 which must be the same e-class as every other bearer of its name."""
 
 
+Matcher = Callable[[Matched], list[Fit]]
+
+
 def op_fits(site: Site, op: Op, context: Context) -> bool:
     """Whether the op's name allows a match."""
     step = site.pattern.step
@@ -68,7 +71,7 @@ def match_site(site: Site, term: Matched, context: Context) -> list[Fit]:
     return site_matcher(site, term.op, context)(term)
 
 
-def site_matcher(site: Site, op: Op, context: Context) -> Callable[[Matched], list[Fit]]:
+def site_matcher(site: Site, op: Op, context: Context) -> Matcher:
     """`match_site`, for any term with this op's name and variant."""
     match = _argument_matcher(site, op, context)
     owner, solve = site.owner, site.solve if site.clauses else None
@@ -109,8 +112,9 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
         return lambda _: []
     if plain is not None and len(op.params) < len(plain):
         return lambda _: []
-    names = plain if op.name not in context.rules.commutative else None
+    names = plain if op.name not in context.rules.commutative or not plain else None
     has_star = Star in map(type, pattern.args)
+    each = _any_operand(pattern.args)
     mentions_all = plain is not None and len(plain) == len(op.params)
 
     # A property that must have one value is the quickest test there is.
@@ -126,7 +130,10 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
             if test(term) is not wanted:
                 return []
         if names is not None:
-            found = [dict(zip(names, term.arguments.values()))]  # noqa: B905 (a keyword is slow)
+            # A keyword would make `zip` slow.
+            found = [dict(zip(names, term.arguments.values())) if names else {}]  # noqa: B905
+        elif each:
+            found = [{each: operand} for operand in term.operands]
         elif has_star:
             found = unify_items(pattern.args, term.operands, {})
         else:
@@ -147,6 +154,14 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
     return match
 
 
+def _any_operand(args: tuple[Any, ...]) -> str:
+    """The `x` of `*_, x, *_`, if that is all."""
+    rest = Star(Var(WILDCARD))
+    is_so = len(args) == 3 and args[0] == rest == args[2] and type(args[1]) is Var
+    is_free = is_so and not any(v.is_constrained for v in (args[0].item, args[1], args[2].item))
+    return str(args[1].name) if is_free else ""
+
+
 def _schema_names(op: str, context: Context) -> Any:
     if ("parameters", op) not in context.rules.memo:
         overloads = context.dialect.overloads(op)
@@ -154,8 +169,10 @@ def _schema_names(op: str, context: Context) -> Any:
     return context.rules.memo["parameters", op]
 
 
-def _holds_tensor(value: Any) -> bool:
-    return isinstance(value, Value) or (type(value) is tuple and any(map(_holds_tensor, value)))
+def holds_tensor(value: Any) -> bool:
+    if type(value) is not tuple:
+        return isinstance(value, Value)
+    return not INTEGERS.issuperset(map(type, value)) and any(map(holds_tensor, value))
 
 
 def _match_positions(patterns: Sequence[Any], term: Term, context: Context) -> Iterator[Bindings]:
@@ -187,7 +204,7 @@ def unmentioned(site: Site, term: Term, context: Context) -> str | None:
     args, kwargs = site.pattern.args, site.pattern.kwargs
     mentioned = list(term.arguments)[: len(args)]
     if Star in map(type, args):
-        mentioned = [name for name, value in term.arguments.items() if _holds_tensor(value)]
+        mentioned = [name for name, value in term.arguments.items() if holds_tensor(value)]
     if len(mentioned) < len(term.arguments):
         has_property = any(name not in term.arguments for name in kwargs)
         for parameter in context.dialect.parameters(term.op):

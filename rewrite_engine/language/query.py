@@ -61,21 +61,28 @@ class Site:
         return solver(self.clauses)
 
     @functools.cached_property
-    def kind(self) -> Hashable:
+    def names(self) -> list[str]:
+        """All that it binds, in an order that is the same for all sites of its kind."""
+        pattern = self.pattern
+        bound = names((pattern.args, (*pattern.kwargs.values(),), (*self.clauses,)))
+        return list(dict.fromkeys([self.owner, *bound]))
+
+    @functools.cached_property
+    def kind(self) -> str:
         """Equal for sites that match the same e-nodes in the same ways, whatever their names."""
-        pattern, numbers = self.pattern, {self.owner: 0}
+        pattern, numbers = self.pattern, {name: i for i, name in enumerate(self.names)}
         outline = _outline((pattern.args, (*pattern.kwargs.items(),), (*self.clauses,)), numbers)
         shared = self.linked, self.nested, itertools.chain(*self.twins)
         wiring = [tuple([numbers[name] for name in own]) for own in shared]
         flags = pattern.is_open, pattern.takes_any_shape, self.is_repeated, self.needs_single_user
         functions = id(pattern.step), *map(id, pattern.properties.values())
-        return pattern.op, outline, *wiring, flags, functions
+        return repr((pattern.op, outline, wiring, flags, functions))
 
 
 def _outline(part: Any, numbers: dict[str, int]) -> Hashable:
     if isinstance(part, Var):
         constraints = part.shape, part.dtype, part.constant, part.value, part.where
-        number = part.name == WILDCARD or str(numbers.setdefault(part.name, len(numbers)))
+        number = part.name == WILDCARD or str(numbers[part.name])
         return number, *map(id, constraints)
     if type(part) in (bool, int, float, str, type(None)):
         return repr(part)

@@ -8,6 +8,7 @@ No name given to egglog may end in a digit: it makes its own names by appending 
 and would take the sixth `join3` for `join36`.
 """
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -53,8 +54,9 @@ def inserting(row: str) -> str:
     return f"(set {row} ())"
 
 
-def numbered(prefix: str, count: int) -> list[str]:
-    return [f"{prefix}{index}_" for index in range(count)]
+@functools.lru_cache(maxsize=1 << 10)
+def numbered(prefix: str, count: int) -> tuple[str, ...]:
+    return tuple([f"{prefix}{index}_" for index in range(count)])
 
 
 @dataclass(eq=False, slots=True)
@@ -130,6 +132,7 @@ class EGraph:
         self.number = database.number
         self.declare = database.declare
         self._relations: dict[Hashable, Relation] = {}
+        self._tables: set[str] = set()
         self._layouts = layouts
         self._conversions: Counter[Hashable] = Counter()
         self._crowding = ""
@@ -144,6 +147,9 @@ class EGraph:
         self._conversion = self.relation("conversion", 2)
         self._may_loop = self.relation("loop", 1)
 
+    def has_relation(self, name: Hashable) -> bool:
+        return name in self._relations
+
     def relation(self, name: Hashable, width: int) -> Relation:
         if name not in self._relations:
             columns = 1 + width + -(1 + width) % _WIDTH_STEP
@@ -153,7 +159,9 @@ class EGraph:
 
     def declare_table(self, name: str, sorts: Sequence[str]) -> None:
         """egglog compiles these twice as fast as a `relation`, and fills them faster too."""
-        self.declare(f"(function {name} ({' '.join(sorts)}) Unit :no-merge)")
+        if name not in self._tables:
+            self._tables.add(name)
+            self.declare(f"(function {name} ({' '.join(sorts)}) Unit :no-merge)")
 
     def add_rule(self, phase: str | int | None, body: str, actions: str) -> str:
         """Gives the name under which steps count its matches."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from rewrite_engine.ir.terms import OPAQUE, Value
 from rewrite_engine.language.applying import failure
@@ -12,8 +12,11 @@ from rewrite_engine.language.matching import (
     Fit,
     Hole,
     Link,
+    Links,
     Matched,
+    Matcher,
     exported,
+    holds_tensor,
     join,
     op_fits,
     site_matcher,
@@ -21,32 +24,31 @@ from rewrite_engine.language.matching import (
 from rewrite_engine.language.query import Query, Site
 from rewrite_engine.language.unify import Bindings, identity
 from rewrite_engine.layouts.spelling import VIEW, rearranges
-from rewrite_engine.search.egraph import EGraph, Relation
+from rewrite_engine.search.egraph import EGraph, inserting, numbered
 from rewrite_engine.search.rearrangements import Rearrangements
 from rewrite_engine.search.signatures import Signatures
 
-
-class Wiring(NamedTuple):
-    """Where the e-graph has the tensors that a fit shares with the rest of its pattern."""
-
-    links: tuple[Link, ...]
-    is_unary: bool
-    is_view: bool
+Wiring = tuple[Link, ...]
+"""Which of a site's linked variables hold tensors in a fit. The others hold parameters."""
 
 
 @dataclass(eq=False)
-class Fits:
-    """Those of all the sites of one kind. `site` and `query` are of the first."""
+class Kind:
+    """Sites that match alike, and so are matched once. `site` and `query` are of the first."""
 
     site: Site
     query: Query
     is_wanted: bool = False
-    tables: dict[Wiring, Relation] = field(default_factory=dict)
-    """A row is a signature, a key, a tag for the result and each linked variable, and places."""
+    tables: dict[Wiring, str] = field(default_factory=dict)
+    """Of the e-nodes that fit: a key, tags, the value, its operands, and the linked ones."""
+    feeds: dict[Hashable, tuple[list[int], list[int]]] = field(default_factory=dict)
+    """By how a fit is linked: the rows that it adds to, and the places of its linked operands."""
+    unfilled: dict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
+    """By table: the egglog rules that are to fill it, once a query reads it."""
 
 
 class Index:
-    """A key is the number of a fit."""
+    """A key is the number of a fit. A tag is that of a shape or a parameter."""
 
     def __init__(
         self,
@@ -61,99 +63,135 @@ class Index:
         self.rearrangements = rearrangements
         self.context = context
         self.place = place
-        self.count = 0
-        """Of the signatures that have been added."""
         self.has_news = True
-        self.keys: list[tuple[int, int]] = []
-        """A signature, and which of its fits."""
-        self._kinds: dict[Hashable, Fits] = {}
-        self._wanted: list[Fits] = []
-        self._by_op: dict[tuple[str, str], tuple[list[int], list[Fits]]] = {}
-        self._matchers: dict[Hashable, Callable[[Matched], list[Fit]]] = {}
-        self._terms: dict[tuple[int, str], Matched] = {}
-        self._found: dict[tuple[Site, int], list[Fit]] = {}
+        """Whether there is a table that queries have not been told of."""
+        self.keys: list[tuple[int, int, Bindings, Site]] = []
+        """A signature, which of its fits, and what that binds at the first site of its kind."""
+        self._kinds: dict[Hashable, Kind] = {}
+        self._wanted: list[Kind] = []
+        self._read: set[str] = set()
+        self._by_op: dict[tuple[str, str], tuple[list[int], list[tuple[Kind, Matcher]]]] = {}
+        self._terms: dict[str, dict[int, Matched]] = defaultdict(dict)
+        self._refits: dict[tuple[Site, int], list[Fit]] = {}
         self._bindings: dict[Site, dict[int, Bindings]] = defaultdict(dict)
 
-    def fits(self, query: Query, site: Site) -> Fits:
-        return self._kinds.get(site.kind) or self._kinds.setdefault(site.kind, Fits(site, query))
+    def kind(self, query: Query, site: Site) -> Kind:
+        return self._kinds.get(site.kind) or self._kinds.setdefault(site.kind, Kind(site, query))
 
-    def want(self, fits: Fits) -> None:
+    def want(self, kind: Kind) -> None:
         """No signature is tried at a site until a query has a use for the outcome."""
-        fits.is_wanted = True
-        self._wanted.append(fits)
-        for numbers, fitting in self._by_op.values():
-            if op_fits(fits.site, self.signatures[numbers[0]].op, self.context):
-                fitting.append(fits)
+        kind.is_wanted = True
+        self._wanted.append(kind)
+        for numbers, matchers in self._by_op.values():
+            if added := self._matchers([kind], numbers[0]):
+                matchers += added
                 for number in numbers:
-                    self._try(fits, number)
+                    self._try(number, added)
 
-    def add_next(self) -> None:
-        number, op = self.count, self.signatures[self.count].op
-        self.count += 1
-        if op.variant == OPAQUE:
-            return
-        if (op.name, op.variant) not in self._by_op:
-            fitting = [fits for fits in self._wanted if op_fits(fits.site, op, self.context)]
-            self._by_op[op.name, op.variant] = [], fitting
-        numbers, fitting = self._by_op[op.name, op.variant]
-        numbers.append(number)
-        for fits in fitting:
-            self._try(fits, number)
+    def add(self, number: int) -> None:
+        op = self.signatures[number].op
+        if op.variant != OPAQUE:
+            if (entry := self._by_op.get((op.name, op.variant))) is None:
+                entry = self._by_op[op.name, op.variant] = [], self._matchers(self._wanted, number)
+            entry[0].append(number)
+            if entry[1]:
+                self._try(number, entry[1])
 
-    def _try(self, fits: Fits, number: int) -> None:
-        site, (op, operands, type) = fits.site, self.signatures[number]
-        rearrangements, tags = self.rearrangements, self.signatures.tags
-        if rearrangements and site.pattern.takes_any_shape and number not in rearrangements.maps:
-            return
-        for ordinal, (bindings, links) in enumerate(self._match(fits.query, site, number)):
-            is_view = op.name == VIEW and rearrangements is not None and rearranges(op)
-            wiring = tuple([link for link, _ in links]), len(operands) == 1 or not links, is_view
-            table = fits.tables.get(wiring) or self._new_table(fits, Wiring(*wiring))  # type: ignore[call-overload]
-            row = table.rows
-            row += (number, len(self.keys), tags[type.shape])
-            self.keys.append((number, ordinal))
-            for name in site.linked:
-                value = bindings[name]
-                row.append(tags[value.type.shape if value.__class__ is Hole else _tag(value)])
-            if not wiring[1]:
-                row += [len(operands) + index for _, index in links]
+    def _matchers(self, kinds: list[Kind], number: int) -> list[tuple[Kind, Matcher]]:
+        op, context = self.signatures[number].op, self.context
+        fitting = [kind for kind in kinds if op_fits(kind.site, op, context)]
+        return [(kind, site_matcher(kind.site, op, context)) for kind in fitting]
 
-    def _new_table(self, fits: Fits, wiring: Wiring) -> Relation:
-        width = 3 + len(fits.site.linked) + len(wiring.links) * (not wiring.is_unary)
-        fits.tables[wiring] = self.egraph.relation((fits.site.kind, wiring), width)
-        self.has_news = True
-        return fits.tables[wiring]
+    def _try(self, number: int, matchers: list[tuple[Kind, Matcher]]) -> None:
+        op, operands, type = self.signatures[number]
+        layouts, tags, keys = self.rearrangements, self.signatures.tags, self.keys
+        is_view = op.name == VIEW and layouts is not None and rearranges(op)
+        for kind, match in matchers:
+            site = kind.site
+            if site.pattern.takes_any_shape and not (layouts and number in layouts.maps):
+                continue
+            try:
+                found = match(self._terms[site.owner].get(number) or self.term(number, site.owner))
+            except Exception as error:
+                raise failure(error).at(kind.query.rule, self.place(number)) from error
+            for ordinal, (bindings, links) in enumerate(found):
+                how = links, len(operands), is_view
+                row, places = kind.feeds.get(how) or kind.feeds.setdefault(
+                    how, self._feed(kind, *how)
+                )
+                row += (number, len(keys), tags[type.shape])
+                keys.append((number, ordinal, bindings, site))
+                for name in site.linked:
+                    value = bindings[name]
+                    row.append(tags[value.type.shape if value.__class__ is Hole else _tag(value)])
+                row += places
+
+    def _feed(
+        self, kind: Kind, links: Links, arity: int, is_view: bool
+    ) -> tuple[list[int], list[int]]:
+        site, wiring = kind.site, tuple([link for link, _ in links])
+        places = [] if arity == 1 else [arity + index for _, index in links]
+        name, width = (site.kind, wiring, bool(places), is_view), 3 + len(site.linked) + len(places)
+        is_new = not self.egraph.has_relation(name)
+        relation = self.egraph.relation(name, width)
+        if is_new:
+            self.has_news |= wiring not in kind.tables
+            table = kind.tables.setdefault(wiring, f"site{self.egraph.number(name[:2])}_")
+            tags, paths = numbered("i", 1 + len(site.linked)), numbered("place", len(places))
+            body = relation("s", "k", *tags, *paths)
+            body += " (view v s a)" if is_view else " (= v (Node s a))"
+            body += " (given s a)" * site.is_repeated + " (single i0_ v)" * site.needs_single_user
+            linked = [f"(At a {path})" for path in paths] or ["a"] * len(links)
+            row = " ".join(["k", *tags, "v", "a", *linked])
+            kind.unfilled[table].append((body, inserting(f"({table} {row})")))
+            if table in self._read:
+                self.table(kind, wiring)
+        return relation.rows, places
+
+    def table(self, kind: Kind, wiring: Wiring) -> str:
+        """Declares it, and from now on keeps it filled."""
+        table = kind.tables[wiring]
+        if table not in self._read:
+            self._read.add(table)
+            sorts = ["i64"] * (2 + len(kind.site.linked)) + ["E"] * (2 + len(wiring))
+            self.egraph.declare_table(table, sorts)
+        for body, action in kind.unfilled.pop(table, ()):
+            self.egraph.add_rule(0, body, action)
+        return table
 
     def term(self, number: int, owner: str) -> Matched:
         """One for each name, so that what functions remember of it serves every rule."""
-        if (term := self._terms.get((number, owner))) is None:
-            term = self._terms[number, owner] = Matched(self.signatures[number], owner)
-        return term
+        terms = self._terms[owner]
+        return terms.get(number) or terms.setdefault(
+            number, Matched(self.signatures[number], owner)
+        )
 
-    def _match(self, query: Query, site: Site, number: int) -> list[Fit]:
-        term = self.term(number, site.owner)
-        op = term.op
-        if (match := self._matchers.get((site, op.name, op.variant))) is None:
-            match = self._matchers[site, op.name, op.variant] = site_matcher(site, op, self.context)
-        try:
-            found = self._found[site, number] = match(term)
-        except Exception as error:
-            raise failure(error).at(query.rule, self.place(number)) from error
-        return found
-
-    def fit(self, query: Query, site: Site, key: int) -> Bindings:
+    def fit(self, site: Site, key: int) -> Bindings:
         """Sites of one kind share their keys, but each has its own names."""
-        number, ordinal = self.keys[key]
-        return (self._found.get((site, number)) or self._match(query, site, number))[ordinal][0]
+        number, ordinal, bindings, first = self.keys[key]
+        if site is first:
+            return bindings
+        if (site, number) not in self._refits:
+            term = self.term(number, site.owner)
+            self._refits[site, number] = site_matcher(site, term.op, self.context)(term)
+        return self._refits[site, number][ordinal][0]
 
     def bindings(self, query: Query, key: Sequence[int]) -> Bindings | None:
         """Those of a match that has a key for each site, or for the first ones."""
         parts = []
-        for site, own in zip(query.sites, key, strict=False):
-            if (part := self._bindings[site].get(own)) is None:
-                part = self._bindings[site][own] = exported(site, self.fit(query, site, own))
+        for site, own in zip(query.sites, key):  # noqa: B905 (a keyword is slow)
+            if (part := (known := self._bindings[site]).get(own)) is None:
+                part = known[own] = self._exported(site, own)
             parts.append(part)
         return join(parts)
+
+    def _exported(self, site: Site, key: int) -> Bindings:
+        _, _, bindings, first = self.keys[key]
+        renamed = {own: bindings.get(name) for own, name in zip(site.names, first.names)}  # noqa: B905
+        part = exported(site, renamed)
+        # A tensor knows its place by the name of its site, and so cannot be taken over.
+        is_own = site.owner == first.owner or not holds_tensor((*part.values(),))
+        return part if is_own else exported(site, self.fit(site, key))
 
 
 def _tag(value: Any) -> Hashable:

@@ -4,14 +4,17 @@ egglog plans a longer join as a tree and works out its inner nodes anew at every
 of two tables costs only what has changed in them. Queries share the joins that they begin with.
 """
 
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rewrite_engine.ir.terms import Graph
-from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.query import Query
 from rewrite_engine.search.egraph import ASK, EGraph, Step, inserting, numbered
-from rewrite_engine.search.index import Fits, Index, Wiring
+from rewrite_engine.search.index import Index, Wiring
+
+_cached = functools.lru_cache(maxsize=1 << 12)
 
 
 class _Atom(NamedTuple):
@@ -19,8 +22,6 @@ class _Atom(NamedTuple):
 
     table: str
     variables: tuple[str, ...]
-    filler: str = ""
-    """The egglog rule that fills it."""
 
     def __str__(self) -> str:
         return f"({self.table} {' '.join(self.variables)})"
@@ -53,17 +54,18 @@ class Joins:
         """Of the queries that have begun, in that order. Their questions begin with these."""
         self.counters: dict[str, Query] = {}
         """By the egglog rule that finds its matches."""
-        self._fits = {q: [index.fits(q, site) for site in q.sites] for q in queries}
+        self._kinds = {q: [index.kind(q, site) for site in q.sites] for q in queries}
         self._idle = list(queries)
         self._prefixes: list[_Prefix] = []
-        self._matched: set[str] = set()
-        self._tables: dict[Hashable, _Atom] = {}
+        self._fillers: dict[str, str] = {}
+        """By the table of a join: the egglog rule that fills it."""
+        self._filled: set[str] = set()
 
     def load_facts(
         self, graph: Graph, signatures: list[int], refs: list[int], tops: list[int]
     ) -> None:
         """What only the graph as it was given can say, if a query asks."""
-        sites = [site for query in self._fits for site in query.sites]
+        sites = [site for query in self._kinds for site in query.sites]
         if any(site.is_repeated for site in sites):
             self._add_fact("given", list(zip(signatures, tops, strict=True)))
         if any(site.needs_single_user for site in sites):
@@ -80,11 +82,12 @@ class Joins:
 
     def note(self, step: Step) -> bool:
         """True if a table has its first rows, so that joins that waited for it may follow."""
-        new = {name for name, count in step.matches.items() if count} - self._matched
-        self._matched |= new
-        is_awaited = any(p.atom and p.atom.filler in new for p in self._prefixes if p.wirings[1:])
-        self.index.has_news |= is_awaited
-        return is_awaited
+        new = {
+            table for table, rule in self._fillers.items() if step.matches.get(rule)
+        } - self._filled
+        self._filled |= new
+        self.index.has_news |= bool(new)
+        return bool(new)
 
     def extend(self) -> None:
         """Compiling is dear. So a query waits until all its sites fit, and a join for its rows."""
@@ -92,18 +95,18 @@ class Joins:
             self.index.has_news = False
             self._idle = [query for query in self._idle if not self._begin(query)]
             for prefix in self._prefixes:
-                if len(prefix.wirings) < 2 or (prefix.atom and prefix.atom.filler in self._matched):
-                    for wiring in self._fits[prefix.query][len(prefix.wirings)].tables:
+                if len(prefix.wirings) < 2 or (prefix.atom and prefix.atom.table in self._filled):
+                    for wiring in self._kinds[prefix.query][len(prefix.wirings)].tables:
                         if wiring not in prefix.continued:
                             prefix.continued.add(wiring)
                             self._continue(prefix, wiring)
 
     def _begin(self, query: Query) -> bool:
         # The last site is mostly the rarest: the op at the bottom, or the one that is `given`.
-        for fits in reversed(self._fits[query]):
-            if not fits.is_wanted:
-                self.index.want(fits)
-            if not fits.tables and query.rule.name != self.watched:
+        for kind in reversed(self._kinds[query]):
+            if not kind.is_wanted:
+                self.index.want(kind)
+            if not kind.tables and query.rule.name != self.watched:
                 return False
         number = self.egraph.number((query.rule.name, query.sites[0].kind))
         while number in self.numbers.values():
@@ -114,63 +117,41 @@ class Joins:
 
     def _continue(self, prefix: _Prefix, wiring: Wiring) -> None:
         query, wirings = prefix.query, (*prefix.wirings, wiring)
-        sites, count = query.sites, len(wirings)
-        if not _agree(sites, wirings):
+        count, number = len(wirings), str(self.numbers[query])
+        if not _agree(query, wirings):
             return
-        variables = _variables(query, count - 1, wiring)
-        atoms = [
-            *filter(None, [prefix.atom]),
-            self._site(self._fits[query][count - 1], wiring, variables),
-        ]
-        body = " ".join(map(str, atoms))
-        classes = [
-            name
-            for i, site in enumerate(sites[:count])
-            for name in (variable("v", site.owner), f"a{i}_")
-        ]
-        if count == len(sites) or query.rule.name == self.watched:
-            number = str(self.numbers[query])
+        table = self.index.table(self._kinds[query][count - 1], wiring)
+        atoms = (*filter(None, [prefix.atom]), _Atom(table, _variables(query, count - 1, wiring)))
+        body, is_whole = " ".join(map(str, atoms)), count == len(query.sites)
+        if is_whole or query.rule.name == self.watched:
             self.egraph.declare_table(f"matches{count}_", ["i64"] * (1 + count) + ["E"] * 2 * count)
-            action = inserting(matches_atom(number, count, classes))
-            if count == len(sites):
-                action += self.egraph.asking([number, *numbered("k", count)])
-                self.counters[self.egraph.add_rule(count, body, action)] = query
+            action = inserting(matches_atom(number, count, _classes(query, count)))
+            asking = self.egraph.asking([number, *numbered("k", count)]) if is_whole else ""
+            counter = self.egraph.add_rule(max(1, count - 1), body, f"{action} {asking}")
+            if is_whole:
+                self.counters[counter] = query
                 return
-            self.egraph.add_rule(count, body, action)
-        if prefix.atom is None:
-            self._prefixes.append(_Prefix(query, wirings, atoms[0]))
-            return
-        names = list(dict.fromkeys(name for atom in atoms for name in atom.variables))
-        later = {variable("", n) for site in sites[count:] for n in (site.owner, *site.linked)}
-        kept = {*classes, *numbered("k", count)}
-        columns = tuple([n for n in names if n in kept or f"{n[1:].partition('_')[0]}_" in later])
-        key = [(atom.table, *map(names.index, atom.variables)) for atom in atoms]
-        joined = self._table((*key, *map(names.index, columns)), columns, count, body, columns)
+        joined = (
+            self._join(atoms, _columns(query, count, atoms), count - 1) if count > 1 else atoms[0]
+        )
         self._prefixes.append(_Prefix(query, wirings, joined))
 
-    def _site(self, fits: Fits, wiring: Wiring, variables: tuple[str, ...]) -> _Atom:
-        """The e-nodes that fit a site: key, tags, value, operands and linked operands."""
-        tags, count = numbered("i", 1 + len(fits.site.linked)), len(wiring.links)
-        places = numbered("place", 0 if wiring.is_unary else count)
-        body = fits.tables[wiring]("s", "k", *tags, *places)
-        body += " (view v s a)" if wiring.is_view else " (= v (Node s a))"
-        body += (
-            " (given s a)" * fits.site.is_repeated + " (single i0_ v)" * fits.site.needs_single_user
+    def _join(self, atoms: tuple[_Atom, ...], columns: tuple[str, ...], stage: int) -> _Atom:
+        names = [name for atom in atoms for name in atom.variables]
+        key = (
+            *[atom.table for atom in atoms],
+            *map(names.index, names),
+            None,
+            *map(names.index, columns),
         )
-        links = [f"(At a {place})" for place in places] or ["a"] * count
-        return self._table(
-            (fits.site.kind, wiring), variables, 0, body, ["k", *tags, "v", "a", *links]
-        )
-
-    def _table(
-        self, key: Hashable, variables: tuple[str, ...], stage: int, body: str, row: Sequence[str]
-    ) -> _Atom:
-        if key not in self._tables:
-            table = f"join{self.egraph.number(('join', key))}_"
-            self.egraph.declare_table(table, ["i64" if n[0] in "ki" else "E" for n in variables])
-            filler = self.egraph.add_rule(stage, body, inserting(f"({table} {' '.join(row)})"))
-            self._tables[key] = _Atom(table, (), filler)
-        return self._tables[key]._replace(variables=variables)
+        joined = _Atom(f"join{self.egraph.number(key)}_", columns)
+        if joined.table not in self._fillers:
+            self.egraph.declare_table(
+                joined.table, ["i64" if n[0] in "ki" else "E" for n in columns]
+            )
+            body = " ".join(map(str, atoms))
+            self._fillers[joined.table] = self.egraph.add_rule(stage, body, inserting(str(joined)))
+        return joined
 
     def withdraw(self, rule: str) -> None:
         """Forgets the rule's matches that are not applied yet, and all that it finds from now."""
@@ -183,27 +164,46 @@ class Joins:
                 self.egraph.run_once(self.egraph.add_rule(ASK, atom, f"(delete {atom})"))
 
 
+@_cached
 def variable(prefix: str, name: str, item: int | None = None) -> str:
     """The egglog variable for a rule's, whose own name may be any text."""
     return f"{prefix}{name.encode().hex()}_{'' if item is None else f'{item}_'}"
 
 
+@_cached
 def _variables(query: Query, position: int, wiring: Wiring) -> tuple[str, ...]:
+    """For the columns of a site's table."""
     site = query.sites[position]
     tags = [variable("i", name) for name in (site.owner, *site.linked)]
-    if site.pattern.takes_any_shape:
-        for linked, _ in wiring.links:
-            tags[1 + linked] = f"iloose{position}_"
-    links = [variable("v", site.linked[linked], item) for linked, item in wiring.links]
+    for linked, _ in wiring if site.pattern.takes_any_shape else ():
+        tags[1 + linked] = f"iloose{position}_"
+    links = [variable("v", site.linked[linked], item) for linked, item in wiring]
     return f"k{position}_", *tags, variable("v", site.owner), f"a{position}_", *links
 
 
-def _agree(sites: Sequence[Site], wirings: Sequence[Wiring]) -> bool:
+@_cached
+def _classes(query: Query, count: int) -> list[str]:
+    """The value and the operands of each of the first sites."""
+    pairs = [(variable("v", site.owner), f"a{i}_") for i, site in enumerate(query.sites[:count])]
+    return [name for pair in pairs for name in pair]
+
+
+@_cached
+def _columns(query: Query, count: int, atoms: tuple[_Atom, ...]) -> tuple[str, ...]:
+    """What the join of the first sites must keep, for the match and for the later sites."""
+    later = {variable("", n) for site in query.sites[count:] for n in (site.owner, *site.linked)}
+    kept = {*_classes(query, count), *numbered("k", count)}
+    names = dict.fromkeys(name for atom in atoms for name in atom.variables)
+    return tuple([n for n in names if n in kept or f"{n[1:].partition('_')[0]}_" in later])
+
+
+@_cached
+def _agree(query: Query, wirings: tuple[Wiring, ...]) -> bool:
     """Whether each shared variable has tensors in the same places at all its sites."""
     places: dict[str, set[int | None]] = {}
-    for site, wiring in zip(sites, wirings, strict=False):
+    for site, wiring in zip(query.sites, wirings, strict=False):
         for position, name in enumerate(site.linked):
-            own = {item for linked, item in wiring.links if linked == position}
+            own = {item for linked, item in wiring if linked == position}
             if places.setdefault(name, own) != own:
                 return False
     return True

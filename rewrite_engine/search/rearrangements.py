@@ -64,29 +64,29 @@ class Rearrangements:
         self._types: dict[Type, int] = defaultdict(itertools.count().__next__)
         self._named: set[int] = set()
         egraph.declare(_TABLES)
-        self._inverses = self._on_nodes("n", "(set (edge s n a v) ()) (set (anchor a) ())")
+        self._inverses = self._on_nodes(UPKEEP, "n", "(set (edge s n a v) ()) (set (anchor a) ())")
         both_ways = "(union v (Node s a)) (union a (Node n v))"
         egraph.add_rule(UPKEEP, f"(= v (BothWays s a)) {self._inverses('s', 'n')}", both_ways)
         wanted = "" if self.spells_permutes else "(anchor v)"
         egraph.add_rule(UPKEEP, f"(edge s n a v) (!= n -1) {wanted}", "(union a (Node n v))")
-        self._results = self._on_nodes("t", "(set (named v t) ())")
-        self._lone_operands = self._on_nodes("t", "(set (named a t) ())")
-        self._operands = self._on_nodes("place t", "(set (named (At a place) t) ())")
+        self._results = self._on_nodes(0, "t", "(set (named v t) ())")
+        self._lone_operands = self._on_nodes(0, "t", "(set (named a t) ())")
+        self._operands = self._on_nodes(0, "place t", "(set (named (At a place) t) ())")
         self._answers = egraph.relation("spelled", 4)
         if self._spells_views:
-            self._ask(0, "(named a t) (named a u) (!= t u)", "-1 t u a a")
+            self._ask(1, "(named a t) (named a u) (!= t u)", "-1 t u a a")
             self._answer("(between -1 t u a v)", "-1", "(set (view a n a) ())")
         if self.spells_permutes:
-            self._spelled_edges = self._on_nodes("n", "(union v (Node n a))")
-            self._spelled_views = self._on_nodes("zero", "(union v a)")
-            egraph.add_rule(0, "(edge s n a v) (named a t)", "(set (leaving s t a v) ())")
-            self._ask(1, "(leaving s t a v) (named v u)", "s t u a v")
+            self._spelled_edges = self._on_nodes(UPKEEP, "n", "(union v (Node n a))")
+            self._spelled_views = self._on_nodes(UPKEEP, "zero", "(union v a)")
+            egraph.add_rule(1, "(edge s n a v) (named a t)", "(set (leaving s t a v) ())")
+            self._ask(2, "(leaving s t a v) (named v u)", "s t u a v")
             self._answer("(between s t u a v) (!= s -1)", "s", "(union v (Node n a))")
 
-    def _on_nodes(self, variables: str, actions: str) -> Relation:
+    def _on_nodes(self, phase: str | int, variables: str, actions: str) -> Relation:
         """A relation of signatures, on whose e-nodes `(= v (Node s a))` the actions are taken."""
         relation = self.egraph.relation(actions, 1 + len(variables.split()))
-        self.egraph.add_rule(UPKEEP, f"(= v (Node s a)) {relation('s', variables)}", actions)
+        self.egraph.add_rule(phase, f"(= v (Node s a)) {relation('s', variables)}", actions)
         return relation
 
     def _ask(self, stage: int, body: str, row: str) -> None:

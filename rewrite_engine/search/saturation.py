@@ -77,7 +77,7 @@ class _Runner:
         }
         self.encoder = Encoder(egraph, signatures, layouts)
         self.refs, tops = self.encoder.load(graph, self.given)
-        self.loaded_count = len(signatures)
+        self.indexed = 0
         self.index = Index(egraph, signatures, layouts, context, self.place)
         self.joins = Joins(egraph, self.index, queries, watched)
         self.joins.load_facts(graph, self.given, self.refs, tops)
@@ -111,16 +111,17 @@ class _Runner:
         """Tells the e-graph which sites each new signature fits. False if time ran out."""
         signatures, index, layouts = self.signatures, self.index, self.rearrangements
         while time.monotonic() < deadline:
-            if index.count == len(signatures):
+            if (number := self.indexed) == len(signatures):
                 return True
-            op, operands, type = signature = signatures[index.count]
+            self.indexed += 1
+            op, operands, type = signature = signatures[number]
             if (kind := self.conversion_kinds.get(op.name)) is not None and op.variant != OPAQUE:
                 if not layouts or not rearranges(op):
                     source = tuple([operand.shape for operand in operands])
-                    self.egraph.add_conversion(index.count, kind, source, type.shape in source)
-                elif op.name == PERMUTE and index.count not in layouts.maps:
-                    layouts.add_permute(index.count, signature)
-            index.add_next()
+                    self.egraph.add_conversion(number, kind, source, type.shape in source)
+                elif op.name == PERMUTE and number not in layouts.maps:
+                    layouts.add_permute(number, signature)
+            index.add(number)
         return False
 
     def count_matches(self, step: Step) -> Counter[str]:
@@ -280,5 +281,5 @@ class _Runner:
                         signature = index.keys[own][0]
                         arity = len(self.signatures[signature].operands)
                         nodes.append(ENode(signature, contents.operands(top, arity), value))
-                    fits = [index.fit(query, *pair) for pair in zip(query.sites, key, strict=False)]
+                    fits = [index.fit(*pair) for pair in zip(query.sites, key, strict=False)]
                     yield Match(query, nodes, fits, bindings)
