@@ -120,8 +120,8 @@ class _Choices:
                 [form.cost for form in problem.forms[problem.value[cheapest.operands[0]]]],
                 default=0,
             )
-        if forms[0].signature.type.constant or not self.conversions.pays_to_recompute(
-            number, cost, layouts
+        if forms[0].signature.type.constant or not self.conversions.is_cheaper(
+            cost, number, layouts, layouts
         ):
             return 0
         return min(readers, len({problem.layouts[layout][0] for layout in layouts})) - 1

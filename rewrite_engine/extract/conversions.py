@@ -29,6 +29,9 @@ Matrix = Any
 
 Chain = list[Option]
 
+_MOST_BIAS = 200
+"""Of a conversion, in units."""
+
 
 class Estimate(NamedTuple):
     """The least that the conversions between some layouts can cost."""
@@ -118,17 +121,16 @@ class Conversions:
         rows = [places[layout] for layout in layouts]
         return _bordered(prices[np.ix_(rows, rows)])
 
-    def dearest(self, value: int, sources: Iterable[int], targets: Iterable[int]) -> float:
-        """Of the conversions from some layouts to others."""
-        layouts = list(dict.fromkeys([*(sources := list(sources)), *(targets := list(targets))]))
+    def is_cheaper(self, cost: float, value: int, sources: list[int], targets: list[int]) -> bool:
+        """Whether a form that costs so much beats some conversion from these layouts to those."""
+        if self._converts(value) and not self._is_priced(value):
+            floor, _, view = self._floor(value)
+            is_reordered = len({self.problem.layouts[one][0] for one in sources + targets}) > 1
+            return cost < max(floor * is_reordered, view - _MOST_BIAS * self.problem.unit)
+        layouts = list(dict.fromkeys(sources + targets))
         rows, columns = ([1 + layouts.index(one) for one in own] for own in (sources, targets))
-        return float(self.prices(value, layouts)[np.ix_(rows, columns)].max(initial=0))
-
-    def pays_to_recompute(self, value: int, cost: float, layouts: Sequence[int]) -> bool:
-        """Whether a form that costs so much may be a cheaper way to a second layout."""
-        if self._is_priced(value):
-            return cost + 100 * self.problem.unit < self.dearest(value, layouts, layouts)
-        return cost < self._floor(value)[0]
+        dearest = float(self.prices(value, layouts)[np.ix_(rows, columns)].max(initial=0))
+        return cost < dearest - _MOST_BIAS * self.problem.unit
 
     def route(
         self, value: int, made: Sequence[int], wanted: Sequence[int], via: Mapping[int, int]

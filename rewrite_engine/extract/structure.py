@@ -45,10 +45,7 @@ class Structure:
                     if not stuck.isdisjoint(self._reads(form)):
                         self._set_aside(number, form)
         for number, detours in list(self.detours.items()):
-            made = [form.layout for form in self.forms[number]]
-            detours[:] = [
-                f for f in detours if f.cost < conversions.dearest(number, made, [f.layout])
-            ]
+            detours[:] = [form for form in detours if self._is_shortcut(number, form, conversions)]
             if detours:
                 self.cyclic[number] = number
         for cycle in [] if is_ordered else self._cycles():
@@ -56,6 +53,11 @@ class Structure:
         self._implications: dict[tuple[int, int], set[int]] = {}
         self.required = self._required()
         """The values that every solution computes."""
+
+    def _is_shortcut(self, number: int, detour: Option, conversions: Conversions) -> bool:
+        read = [operand for operand in detour.operands if self.value[operand] == number]
+        sources = read or [form.layout for form in self.forms[number]]
+        return conversions.is_cheaper(detour.cost, number, sources, [detour.layout])
 
     def _reads(self, form: Option) -> set[int]:
         return set(map(self.value.__getitem__, form.operands))

@@ -207,14 +207,15 @@ class _Runner:
         return all(rank > len(type.shape) for s in signatures for type in (s.type, *s.operands))
 
     def highest_rank(self, value: Value) -> int:
+        highest = 0
+        while type(value) is Term and len(value.operands) == 1:
+            highest, value = max(highest, len(value.type.shape)), value.operands[0]
         if type(value) is not Term:
-            return 0
+            return highest
         # Each operand of a long `cat` is answered with the same term.
         if value not in self.ranks:
-            self.ranks[value] = max(
-                len(value.type.shape), 0, *map(self.highest_rank, value.operands)
-            )
-        return self.ranks[value]
+            self.ranks[value] = max(value.rank, 0, *map(self.highest_rank, value.operands))
+        return max(highest, self.ranks[value])
 
     def credit(self, rule: str, root: int, output: Value) -> None:
         """Notes a rule that removes an op, or that builds one of a kind that the graph has."""

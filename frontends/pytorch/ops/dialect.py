@@ -22,6 +22,8 @@ from .symbols import Symbols
 
 _NUMBERS = (bool, int, float, complex, Size)
 _SIZES = frozenset([int, Size])
+_MOST_TYPES = 1 << 12
+_STATIC_TYPES: dict[Any, Type] = {}
 
 
 class TorchDialect:
@@ -110,18 +112,28 @@ class TorchDialect:
 
     def infer(self, op: OpOverload, arguments: dict[str, Any]) -> Type:
         params, operands = split_operands(arguments)
-        key = (op, repr(params), *[operand.type[:3] for operand in operands])
-        if key not in self._types:
+        types = [operand.type[:3] for operand in operands]
+        key = (op, repr(params), torch.get_default_dtype(), *types)
+        # What ATen makes of fixed sizes is the same in every graph, and dear to ask.
+        is_general = (
+            op.namespace == "aten"
+            and not self.symbols.sources
+            and not any(o.type.items for o in operands)
+        )
+        known = _STATIC_TYPES if is_general else self._types
+        if (found := known.get(key)) is None:
+            if len(known) > _MOST_TYPES:
+                known.clear()
             args, kwargs = schemas.unbind(op, {k: self._fake(v) for k, v in arguments.items()})
             try:
                 with fakes.faking(self.mode), fakes.quiet():
-                    self._types[key] = self.symbols.type(op(*args, **kwargs))
+                    found = known[key] = self.symbols.type(op(*args, **kwargs))
             except Exception as error:
                 reason = first_line(error)
                 raise IllTyped(
                     f"`{op}` cannot take {tuple(arguments.values())}: {reason}"
                 ) from None
-        return self._types[key]
+        return found
 
     def _fake(self, value: Any) -> Any:
         if isinstance(value, tuple):
