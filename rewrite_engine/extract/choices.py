@@ -205,7 +205,7 @@ class _Choices:
         """The choices that hang together with any of these, each with its part's least."""
         if not (choices := sorted(choices)):
             return {}
-        neighbours = defaultdict(list)
+        neighbours: dict[int, list[int]] = defaultdict(list)
         for first, *others in self.scopes.values():
             neighbours[first] += others
             for other in others:

@@ -14,7 +14,8 @@ Plan = dict[int, Option]
 
 def plan(problem: Problem, conversions: Conversions, solution: Solution) -> Plan | None:
     """`None` if some conversion cannot be had at the price that the solution took it for."""
-    value, options = problem.value, {}
+    value = problem.value
+    options: Plan = {}
     wanted: dict[int, dict[int, None]] = {}
     made: dict[int, list[Option]] = {}
     pending = list(problem.roots)

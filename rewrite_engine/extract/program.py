@@ -133,15 +133,15 @@ class _Part:
             supply = list(made.get(target, ()))
             alike = {s: own for s, own in supplies.items() if order_of[s] == order_of[target]}
             # Conversions of one price share a variable, unless one of them may close a cycle.
-            groups = defaultdict(list)
+            groups: dict[tuple[float, int], list[int]] = defaultdict(list)
             for source, variables in (made | alike).items():
                 price = prices[place[source], place[target]]
                 if source != target and price < math.inf:
-                    groups[price, source if number in structure.cyclic else None] += variables
+                    groups[price, source if number in structure.cyclic else -1] += variables
             for (price, source), variables in groups.items():
                 supply.append(variable := program.variable(price))
                 program.covers(variables, [variable])
-                if source is not None:
+                if number in structure.cyclic:
                     self.arcs[variable] = target, source
                     self.steps[target].append(_Step(variable, target, [source]))
             supplies[target] = supply

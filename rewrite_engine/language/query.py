@@ -88,7 +88,7 @@ def _outline(part: Any, numbers: dict[str, int]) -> Hashable:
         return repr(part)
     if type(part) not in (tuple, Star, Let, Call):
         return (id(part),)  # Two objects may print alike, and yet a function may tell them apart.
-    head = (id(part.function), *part.kwargs) if type(part) is Call else type(part)
+    head = (id(part.function), *part.kwargs) if type(part) is Call else type(part).__name__
     return head, *[_outline(inner, numbers) for inner in parts(part)]
 
 

@@ -22,8 +22,8 @@ def egraph_json(egraphs: Sequence[Saturated]) -> str:
         members: dict[int, str] = {}
         # An e-class has many shapes. It is shown in the one that is returned, or else made.
         for position in (*egraph.graph.outputs, *range(len(egraph.given))):
-            eclass, type = egraph.given[position].eclass, egraph.graph.nodes[position].type
-            class_data.setdefault(f"g{number}-c{eclass}", {"type": str(type)})
+            eclass = f"g{number}-c{egraph.given[position].eclass}"
+            class_data.setdefault(eclass, {"type": str(egraph.graph.nodes[position].type)})
         for index, node in enumerate(egraph.nodes):
             members.setdefault(node.eclass, f"g{number}-n{index}")
         for index, node in enumerate(egraph.nodes):

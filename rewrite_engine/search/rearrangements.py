@@ -133,18 +133,21 @@ class Rearrangements:
                     given.rows.extend((refs[side], self._types[graph.nodes[side].type]))
         return self.egraph.add_rule(None, given("id", "t"), "(set (named (Ref id) t) ())")
 
-    def name_shapes(self, number: int) -> None:
-        """Those in which the e-nodes of a signature read their operands and make their result."""
-        op, operands, type = self.signatures[number]
-        if number in self._named or self.hides(op):
-            return
-        self._named.add(number)
-        self._results.rows.extend((number, self._types[type]))
-        if len(operands) == 1:
-            self._lone_operands.rows.extend((number, self._types[operands[0]]))
-        else:
-            for place, operand in enumerate(operands, len(operands)):
-                self._operands.rows.extend((number, place, self._types[operand]))
+    def name_shapes(self, *numbers: int) -> None:
+        """Those in which the e-nodes of these signatures read operands and make their result."""
+        for number in numbers:
+            if number in self._named:
+                continue
+            self._named.add(number)
+            op, operands, type = self.signatures[number]
+            if self.hides(op):
+                continue
+            self._results.rows += (number, self._types[type])
+            if len(operands) == 1:
+                self._lone_operands.rows += (number, self._types[operands[0]])
+            else:
+                for place, operand in enumerate(operands, len(operands)):
+                    self._operands.rows += (number, place, self._types[operand])
 
     def answer(self, keys: Sequence[Sequence[int]]) -> None:
         """Each key is an edge, or none, between two types. The answer is the op that does it."""

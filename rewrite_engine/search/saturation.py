@@ -182,8 +182,8 @@ class _Runner:
                     action = self.equalities[root, value] = self.encoder.equality(root, value)
                     if site is not None:
                         self.credit(rule.name, matched[site], value)
-                    for number in matched if self.rearrangements else ():
-                        self.rearrangements.name_shapes(number)
+                    if self.rearrangements:
+                        self.rearrangements.name_shapes(*matched)
                 self.encoder.add(query, question, action)
                 if rule.replace and site is not None:
                     self.encoder.add(query, question, self.encoder.replacement(root, matched[site]))
