@@ -9,14 +9,14 @@ from rewrite_engine.errors import OptionError
 from rewrite_engine.ir.sizes import hint, product
 from rewrite_engine.ir.terms import OPAQUE, Signature, Term, Value
 from rewrite_engine.language.evaluate import Context, Declined
-from rewrite_engine.language.matching import Fit, Matched, op_fits, site_matcher
+from rewrite_engine.language.matching import Matched, NodeMatch, op_fits, pnode_matcher
 from rewrite_engine.language.patterns import Call, Var, variables, walk
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.spelling import SPELLED_WITH
 
 F = TypeVar("F")
 CostFunction = Callable[[Term], float | None]
-_Match = Callable[[Matched], list[Fit]] | None
+_Match = Callable[[Matched], list[NodeMatch]] | None
 
 NODE_CHARGE = 256.0
 OPERATION_CHARGE = 0.125
@@ -87,9 +87,9 @@ class CostModel:
         op = signature.op
         if (op.name, op.variant) not in self._by_op:
             self._by_op[op.name, op.variant] = [
-                (query, None if _is_flat_rate(query) else site_matcher(site, op, self.context))
+                (query, None if _is_flat_rate(query) else pnode_matcher(pnode, op, self.context))
                 for query in self.declared
-                if op_fits(site := query.sites[0], op, self.context)
+                if op_fits(pnode := query.pnodes[0], op, self.context)
             ]
         for query, match in self._by_op[op.name, op.variant]:
             try:
@@ -105,7 +105,7 @@ class CostModel:
     def _declared_price(self, query: Query, match: _Match, signature: Signature) -> Any:
         if match is None:
             return query.rule.output
-        for matched, _ in match(Matched(signature, query.sites[0].owner)):
+        for matched, _ in match(Matched(signature, query.pnodes[0].owner)):
             for bindings in query.solve(matched, self.context):
                 try:
                     return query.output(bindings, self.context)
@@ -116,11 +116,11 @@ class CostModel:
 
 def _minds_axes(query: Query, context: Context) -> bool:
     """Whether the line may price two views, or two permutes, of one value differently."""
-    site = query.sites[0]
-    if not any(op_fits(site, op, context) for op in SPELLED_WITH):
+    pnode = query.pnodes[0]
+    if not any(op_fits(pnode, op, context) for op in SPELLED_WITH):
         return False
-    pattern, expressions = site.pattern, (query.rule.output, *query.rule.clauses)
-    if site.plain_args is None or pattern.kwargs:
+    pattern, expressions = pnode.pattern, (query.rule.output, *query.rule.clauses)
+    if pnode.plain_args is None or pattern.kwargs:
         return True
     calls = [part for part in walk(expressions) if isinstance(part, Call)]
     blind = sum(
@@ -133,9 +133,9 @@ def _minds_axes(query: Query, context: Context) -> bool:
 
 def _is_flat_rate(query: Query) -> bool:
     """As in `cost view(...) = 0`."""
-    site = query.sites[0]
-    asks = site.pattern.args or site.pattern.kwargs or site.clauses or query.clauses
-    return site.pattern.is_open and not asks and type(query.rule.output) in (int, float)
+    pnode = query.pnodes[0]
+    asks = pnode.pattern.args or pnode.pattern.kwargs or pnode.clauses or query.clauses
+    return pnode.pattern.is_open and not asks and type(query.rule.output) in (int, float)
 
 
 def _is_cost(answer: Any) -> bool:

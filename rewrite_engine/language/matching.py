@@ -1,4 +1,4 @@
-"""Matching one site of a query against one signature, and joining the sites' results."""
+"""Matching one p-node of a query against one signature, and joining the p-nodes' results."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from rewrite_engine.ir.dialect import REQUIRED
 from rewrite_engine.ir.terms import INTEGERS, Op, Signature, Term, Type, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import WILDCARD, Star, Var
-from rewrite_engine.language.query import Site
+from rewrite_engine.language.query import PatternNode
 from rewrite_engine.language.unify import Bindings, same, unify, unify_items
 
 MEANINGFUL = "meaningful"
@@ -15,7 +15,7 @@ MEANINGFUL = "meaningful"
 
 
 class Hole(Value):
-    """A matched value that is known by its place: operand `index` of `arity` of a site's op."""
+    """A matched value that is known by its place: operand `index` of `arity` of a p-node's op."""
 
     __slots__ = ("arity", "index", "owner")
 
@@ -27,7 +27,7 @@ class Hole(Value):
 
 
 class Matched(Term):
-    """The op that a site matched. As a value, it is what that op computes."""
+    """The op that a p-node matched. As a value, it is what that op computes."""
 
     __slots__ = ("owner",)
 
@@ -42,45 +42,45 @@ class Matched(Term):
 
 
 Link = tuple[int, int | None]
-"""A position among a site's linked variables and, if that one holds a list, in the list."""
+"""A position among a p-node's linked variables and, if that one holds a list, in the list."""
 
 
 Links = tuple[tuple[Link, int], ...]
 """Each with the index of the operand that stands there."""
 
-Fit = tuple[Bindings, Links]
-"""One way in which a site matches a signature: what it binds, and its linked operands, each of
+NodeMatch = tuple[Bindings, Links]
+"""One way in which a p-node matches a signature: what it binds, and its linked operands, each of
 which must be the same e-class as every other bearer of its name."""
 
 
-Matcher = Callable[[Matched], list[Fit]]
+Matcher = Callable[[Matched], list[NodeMatch]]
 
 
-def op_fits(site: Site, op: Op, context: Context) -> bool:
+def op_fits(pnode: PatternNode, op: Op, context: Context) -> bool:
     """Whether the op's name allows a match."""
-    step = site.pattern.step
+    step = pnode.pattern.step
     if step is None:
-        return not context.names_of(op).isdisjoint(site.pattern.op)
+        return not context.names_of(op).isdisjoint(pnode.pattern.op)
     if step.op is None:
         return step.predicate is not None
     name = context.dialect.op_name(step.op) or str(step.op)
     return context.is_member(op, context.dialect.respelled(name) or name)
 
 
-def match_site(site: Site, term: Matched, context: Context) -> list[Fit]:
-    return site_matcher(site, term.op, context)(term)
+def match_pnode(pnode: PatternNode, term: Matched, context: Context) -> list[NodeMatch]:
+    return pnode_matcher(pnode, term.op, context)(term)
 
 
-def site_matcher(site: Site, op: Op, context: Context) -> Matcher:
-    """`match_site`, for any term with this op's name and variant."""
-    match = _argument_matcher(site, op, context)
-    owner, solve = site.owner, site.solve if site.clauses else None
+def pnode_matcher(pnode: PatternNode, op: Op, context: Context) -> Matcher:
+    """`match_pnode`, for any term with this op's name and variant."""
+    match = _argument_matcher(pnode, op, context)
+    owner, solve = pnode.owner, pnode.solve if pnode.clauses else None
 
-    def fits(term: Matched) -> list[Fit]:
+    def fits(term: Matched) -> list[NodeMatch]:
         found = []
         for bindings in match(term):
             bindings[owner] = term
-            if (links := _links(site, bindings) if site.linked else ()) is not None:
+            if (links := _links(pnode, bindings) if pnode.linked else ()) is not None:
                 for solution in solve(bindings, context) if solve else (bindings,):
                     found.append((solution, links))
         return found
@@ -88,23 +88,25 @@ def site_matcher(site: Site, op: Op, context: Context) -> Matcher:
     return fits
 
 
-def exported(site: Site, bindings: Bindings) -> Bindings:
+def exported(pnode: PatternNode, bindings: Bindings) -> Bindings:
     """What the rest of the rule takes from a fit."""
     return {
         name: bindings[name]
-        for name in site.exported
-        if type(bindings[name]) is not Hole or name not in site.borrowed
+        for name in pnode.exported
+        if type(bindings[name]) is not Hole or name not in pnode.borrowed
     }
 
 
-def match_arguments(site: Site, term: Term, context: Context) -> list[Bindings]:
-    return _argument_matcher(site, term.op, context)(term)
+def match_arguments(pnode: PatternNode, term: Term, context: Context) -> list[Bindings]:
+    return _argument_matcher(pnode, term.op, context)(term)
 
 
-def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], list[Bindings]]:
-    pattern, plain = site.pattern, site.plain_args
+def _argument_matcher(
+    pnode: PatternNode, op: Op, context: Context
+) -> Callable[[Term], list[Bindings]]:
+    pattern, plain = pnode.pattern, pnode.plain_args
     if pattern.step is not None:
-        return lambda term: list(_match_step(site, term, context))
+        return lambda term: list(_match_step(pnode, term, context))
     properties = {n: pattern.properties.get(n) for n in pattern.kwargs if n not in op.params}
     if any(
         not entry or name in _schema_names(op.name, context) for name, entry in properties.items()
@@ -139,7 +141,7 @@ def _argument_matcher(site: Site, op: Op, context: Context) -> Callable[[Term], 
         else:
             found = list(_match_positions(pattern.args, term, context))
         is_complete = pattern.is_open or (mentions_all and not term.op.notes)
-        if not is_complete and unmentioned(site, term, context):
+        if not is_complete and unmentioned(pnode, term, context):
             return []
         for name, wanted in keywords:
             if entry := properties.get(name):
@@ -199,9 +201,9 @@ def commutes(term: Term, context: Context) -> bool:
     )
 
 
-def unmentioned(site: Site, term: Term, context: Context) -> str | None:
+def unmentioned(pnode: PatternNode, term: Term, context: Context) -> str | None:
     """An argument that the pattern is silent on and that a match would lose."""
-    args, kwargs = site.pattern.args, site.pattern.kwargs
+    args, kwargs = pnode.pattern.args, pnode.pattern.kwargs
     mentioned = list(term.arguments)[: len(args)]
     if Star in map(type, args):
         mentioned = [name for name, value in term.arguments.items() if holds_tensor(value)]
@@ -221,8 +223,8 @@ def unmentioned(site: Site, term: Term, context: Context) -> str | None:
     return None
 
 
-def _match_step(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
-    step = site.pattern.step
+def _match_step(pnode: PatternNode, term: Term, context: Context) -> Iterator[Bindings]:
+    step = pnode.pattern.step
     assert step is not None
     parameters = context.dialect.parameters(term.op)
     given = [p for p in parameters if not same(term[p.name], p.default)]
@@ -234,22 +236,26 @@ def _match_step(site: Site, term: Term, context: Context) -> Iterator[Bindings]:
         return
     operand = term[positional[: counts[0]][step.arg_index].name]
     if isinstance(operand, Value) and (step.predicate is None or step.predicate(term)):
-        yield from unify(site.pattern.args[0], operand, {})
+        yield from unify(pnode.pattern.args[0], operand, {})
 
 
-def _links(site: Site, bindings: Bindings) -> Links | None:
-    if len(site.linked) == 1 and not site.twins and type(one := bindings[site.linked[0]]) is Hole:
+def _links(pnode: PatternNode, bindings: Bindings) -> Links | None:
+    if (
+        len(pnode.linked) == 1
+        and not pnode.twins
+        and type(one := bindings[pnode.linked[0]]) is Hole
+    ):
         return (((0, None), one.index),)
-    values = list(enumerate(map(bindings.__getitem__, site.linked)))
-    for name, alias in site.twins:
+    values = list(enumerate(map(bindings.__getitem__, pnode.linked)))
+    for name, alias in pnode.twins:
         if not _may_be_one(bindings[name], bindings[alias]):
             return None
-        values.append((site.linked.index(name), bindings[alias]))
+        values.append((pnode.linked.index(name), bindings[alias]))
     links: list[tuple[Link, int]] = []
     for position, value in values:
         if type(value) is Hole:
             links.append(((position, None), value.index))
-        elif site.linked[position] in site.nested:
+        elif pnode.linked[position] in pnode.nested:
             return None
         elif type(value) is tuple:
             links += [((position, i), v.index) for i, v in enumerate(value) if type(v) is Hole]
@@ -266,7 +272,7 @@ def _may_be_one(a: Any, b: Any) -> bool:
 
 
 def join(parts: Sequence[Bindings]) -> Bindings | None:
-    """The bindings of a whole match, if its sites agree on the variables that they share."""
+    """The bindings of a whole match, if its p-nodes agree on the variables that they share."""
     bindings = parts[0]
     for part in parts[1:]:
         for name in part:

@@ -1,4 +1,4 @@
-"""Compiling a rule to queries: flat lists of sites, each of which matches one e-node."""
+"""Compiling a rule to queries: flat lists of p-nodes, each of which matches one e-node."""
 
 import functools
 import itertools
@@ -32,8 +32,8 @@ MAX_VARIANTS = 256
 
 
 @dataclass(eq=False)
-class Site:
-    """One op of a pattern, with variables in the places of the ops nested in it."""
+class PatternNode:
+    """A p-node: one op of a pattern, with variables in the places of the ops nested in it."""
 
     owner: str
     """The variable for the value that the op computes."""
@@ -42,17 +42,17 @@ class Site:
     needs_single_user: bool = False
     is_root: bool = False
     twins: list[tuple[str, str]] = field(default_factory=list)
-    """Pairs of a variable and the alias that it has where it occurs again in this site."""
+    """Pairs of a variable and the alias that it has where it occurs again in this p-node."""
     clauses: list[Any] = field(default_factory=list)
     """Conditions that concern this op alone, and so are part of the index."""
     linked: tuple[str, ...] = ()
     """Variables that occur elsewhere in the pattern too."""
     nested: tuple[str, ...] = ()
-    """Those of the linked variables that stand for other sites."""
+    """Those of the linked variables that stand for other p-nodes."""
     exported: tuple[str, ...] = ()
     """Variables whose values the rest of the rule needs."""
     borrowed: tuple[str, ...] = ()
-    """Those that, if they are tensors, another site supplies or nothing needs."""
+    """Those that, if they are tensors, another p-node supplies or nothing needs."""
     plain_args: tuple[str, ...] | None = None
     """The positional arguments, if all are bare variables."""
 
@@ -62,14 +62,14 @@ class Site:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """All that it binds, in an order that is the same for all sites of its kind."""
+        """All that it binds, in an order that is the same for all p-nodes of its kind."""
         pattern = self.pattern
         bound = names((pattern.args, (*pattern.kwargs.values(),), (*self.clauses,)))
         return list(dict.fromkeys([self.owner, *bound]))
 
     @functools.cached_property
     def kind(self) -> str:
-        """Equal for sites that match the same e-nodes in the same ways, whatever their names."""
+        """Equal for p-nodes that match the same e-nodes in the same ways, whatever their names."""
         pattern, numbers = self.pattern, {name: i for i, name in enumerate(self.names)}
         outline = _outline((pattern.args, (*pattern.kwargs.items(),), (*self.clauses,)), numbers)
         shared = self.linked, self.nested, itertools.chain(*self.twins)
@@ -95,7 +95,7 @@ def _outline(part: Any, numbers: dict[str, int]) -> Hashable:
 @dataclass(eq=False)
 class Query:
     rule: Rule
-    sites: list[Site]
+    pnodes: list[PatternNode]
     roots: list[str]
     clauses: list[Any]
 
@@ -109,13 +109,13 @@ class Query:
 
     @functools.cached_property
     def placed_roots(self) -> list[tuple[str, int | None]]:
-        """Each root with the position of its site; `None` for one that is a bare variable."""
-        places = {site.owner: place for place, site in enumerate(self.sites)}
+        """Each root with the position of its p-node; `None` for one that is a bare variable."""
+        places = {pnode.owner: place for place, pnode in enumerate(self.pnodes)}
         return [(root, places.get(root)) for root in self.roots]
 
     def is_within(self, ops: set[str]) -> bool:
         """Whether the query matches these ops and no others."""
-        return all(site.pattern.op and ops.issuperset(site.pattern.op) for site in self.sites)
+        return all(pnode.pattern.op and ops.issuperset(pnode.pattern.op) for pnode in self.pnodes)
 
 
 def compile_rule(rule: Rule, has_views: bool = True, is_watched: bool = False) -> list[Query]:
@@ -225,7 +225,7 @@ def _unroll_chain(chain: Chain, fresh: Iterator[str], rule: Rule) -> list[Varian
 def _flatten(
     rule: Rule, roots: Any, given: Any, aliases: list[Let], fresh: Iterator[str], is_watched: bool
 ) -> Query:
-    sites: list[Site] = []
+    pnodes: list[PatternNode] = []
     roots, given = _without_aliases((roots, given), aliases)
 
     def link(pattern: Any) -> Any:
@@ -233,65 +233,65 @@ def _flatten(
             return tuple(map(link, pattern))
         if not isinstance(pattern, OpPattern):
             return pattern
-        site = Site(pattern.name or next(fresh), pattern, is_repeated=pattern.repeat == "*")
-        sites.append(site)
+        pnode = PatternNode(pattern.name or next(fresh), pattern, is_repeated=pattern.repeat == "*")
+        pnodes.append(pnode)
         kwargs = dict(pattern.kwargs)
         asked = kwargs.pop(SINGLE_USER, False)
-        site.needs_single_user = bool(pattern.step.require_single_user if pattern.step else asked)
+        pnode.needs_single_user = bool(pattern.step.require_single_user if pattern.step else asked)
         seen: set[str] = set()
-        args = _rename_twins(link(pattern.args), site, seen)
-        kwargs = {key: _rename_twins(link(value), site, seen) for key, value in kwargs.items()}
-        site.pattern = pattern.changed(args=args, kwargs=kwargs)
-        return Var(site.owner)
+        args = _rename_twins(link(pattern.args), pnode, seen)
+        kwargs = {key: _rename_twins(link(value), pnode, seen) for key, value in kwargs.items()}
+        pnode.pattern = pattern.changed(args=args, kwargs=kwargs)
+        return Var(pnode.owner)
 
     root_names = [root.name for root in link(roots)]
     link(given)
-    sites = _connected(sites)
-    owners = [site.owner for site in sites]
+    pnodes = _connected(pnodes)
+    owners = [pnode.owner for pnode in pnodes]
     if len(set(owners)) < len(owners):
         raise rule.error("two ops of the pattern have one name")
-    own_names = [names(site.pattern.changed(name=site.owner)) for site in sites]
+    own_names = [names(pnode.pattern.changed(name=pnode.owner)) for pnode in pnodes]
     occurrences = Counter(itertools.chain.from_iterable(own_names))
     # A variable of a skipped step keeps the value that another part of the pattern gives it.
     aliases = [a for a in aliases if a.value is not None or a.pattern.name not in occurrences]
     clauses = [
         *aliases,
-        *(rule.clauses if is_watched else _push_down(rule.clauses, sites, own_names)),
+        *(rule.clauses if is_watched else _push_down(rule.clauses, pnodes, own_names)),
     ]
     needed = {*names((rule.output, *clauses)), *(n for n in root_names if n not in owners)}
     earlier: set[str] = set()
-    firm = [site.pattern for site in sites if not site.pattern.takes_any_shape]
+    firm = [pnode.pattern for pnode in pnodes if not pnode.pattern.takes_any_shape]
     firmly_read = set(names(tuple([pattern.changed(name=None) for pattern in firm])))
-    for site, own in zip(sites, own_names, strict=True):
-        site.is_root = site.owner in root_names
-        twinned = {name for name, _ in site.twins}
-        inner = [name for name in own if name != site.owner]
-        site.linked = tuple([n for n in inner if occurrences[n] > 1 or n in twinned])
-        site.nested = tuple([n for n in site.linked if n in owners])
-        site.exported = tuple(
+    for pnode, own in zip(pnodes, own_names, strict=True):
+        pnode.is_root = pnode.owner in root_names
+        twinned = {name for name, _ in pnode.twins}
+        inner = [name for name in own if name != pnode.owner]
+        pnode.linked = tuple([n for n in inner if occurrences[n] > 1 or n in twinned])
+        pnode.nested = tuple([n for n in pnode.linked if n in owners])
+        pnode.exported = tuple(
             n
-            for n in dict.fromkeys(own + names(tuple(site.clauses)))
-            if n not in site.nested and (n in needed or n in site.linked)
+            for n in dict.fromkeys(own + names(tuple(pnode.clauses)))
+            if n not in pnode.nested and (n in needed or n in pnode.linked)
         )
         # Any other op that reads a tensor knows its shape better than a rearrangement does.
-        unsure = firmly_read.intersection(own if site.pattern.takes_any_shape else ())
-        site.borrowed = tuple(
-            [n for n in site.exported if n in earlier | unsure or n not in needed]
+        unsure = firmly_read.intersection(own if pnode.pattern.takes_any_shape else ())
+        pnode.borrowed = tuple(
+            [n for n in pnode.exported if n in earlier | unsure or n not in needed]
         )
-        earlier.update(set(site.exported) - unsure)
-        args = site.pattern.args
+        earlier.update(set(pnode.exported) - unsure)
+        args = pnode.pattern.args
         if all(type(arg) is Var and not arg.is_constrained for arg in args):
-            site.plain_args = tuple([arg.name for arg in args])
-    return Query(rule, sites, root_names, clauses)
+            pnode.plain_args = tuple([arg.name for arg in args])
+    return Query(rule, pnodes, root_names, clauses)
 
 
-def _connected(sites: list[Site]) -> list[Site]:
+def _connected(pnodes: list[PatternNode]) -> list[PatternNode]:
     """In the order written, except that each comes after one that it shares a variable with."""
-    ordered: list[Site] = []
+    ordered: list[PatternNode] = []
     known: set[str] = set()
-    own = {site: {site.owner, *names(site.pattern)} for site in sites}
+    own = {pnode: {pnode.owner, *names(pnode.pattern)} for pnode in pnodes}
     while own:
-        ordered.append(next((site for site in own if own[site] & known), next(iter(own))))
+        ordered.append(next((pnode for pnode in own if own[pnode] & known), next(iter(own))))
         known |= own.pop(ordered[-1])
     return ordered
 
@@ -309,34 +309,36 @@ def _without_aliases(pattern: Any, aliases: list[Let]) -> Any:
     return mapped(pattern, resolved)
 
 
-def _rename_twins(pattern: Any, site: Site, seen: set[str]) -> Any:
+def _rename_twins(pattern: Any, pnode: PatternNode, seen: set[str]) -> Any:
     """Whether two operands are one value is for the e-graph to say, so each gets its own name."""
     if isinstance(pattern, tuple):
-        return tuple([_rename_twins(item, site, seen) for item in pattern])
+        return tuple([_rename_twins(item, pnode, seen) for item in pattern])
     if isinstance(pattern, Star):
-        return Star(_rename_twins(pattern.item, site, seen))
+        return Star(_rename_twins(pattern.item, pnode, seen))
     if not isinstance(pattern, Var) or pattern.name == WILDCARD:
         return pattern
     if pattern.name not in seen:
         seen.add(pattern.name)
         return pattern
-    alias = f"{pattern.name}#{len(site.twins)}"
-    site.twins.append((pattern.name, alias))
+    alias = f"{pattern.name}#{len(pnode.twins)}"
+    pnode.twins.append((pattern.name, alias))
     return replace(pattern, name=alias)
 
 
 def _push_down(
-    clauses: tuple[Any, ...], sites: list[Site], own_names: list[list[str]]
+    clauses: tuple[Any, ...], pnodes: list[PatternNode], own_names: list[list[str]]
 ) -> list[Any]:
-    """Hands leading clauses to the site that can decide them alone, and returns the others."""
-    owners = {site.owner for site in sites}
-    known = [set(own) - owners | {site.owner} for site, own in zip(sites, own_names, strict=True)]
+    """Hands leading clauses to the p-node that can decide them alone, and returns the others."""
+    owners = {pnode.owner for pnode in pnodes}
+    known = [
+        set(own) - owners | {pnode.owner} for pnode, own in zip(pnodes, own_names, strict=True)
+    ]
     for index, clause in enumerate(clauses):
         inputs = {v.name for v in variables(clause.value if isinstance(clause, Let) else clause)}
         homes = [i for i, own in enumerate(known) if inputs <= own]
         if not homes or not _is_built_in(clause):
             return list(clauses[index:])
-        sites[homes[0]].clauses.append(clause)
+        pnodes[homes[0]].clauses.append(clause)
         known[homes[0]].update(names(clause))
     return []
 

@@ -13,7 +13,7 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.logic import State
 from rewrite_engine.language.matching import commutes, unmentioned
 from rewrite_engine.language.patterns import WILDCARD, OpPattern, Star, Var, listed, show
-from rewrite_engine.language.query import Site
+from rewrite_engine.language.query import PatternNode
 
 Pair = tuple[Any, Any]
 
@@ -76,7 +76,7 @@ def _has_star(pattern: OpPattern) -> bool:
 
 def _against_term(pattern: OpPattern, term: Term, context: Context) -> Iterator[Pair]:
     dialect, arguments = context.dialect, term.arguments
-    if not pattern.is_open and unmentioned(Site("", pattern), term, context):
+    if not pattern.is_open and unmentioned(PatternNode("", pattern), term, context):
         return
     derived = pattern.properties or properties(pattern.kwargs)
     declared = {p.name for overload in dialect.overloads(term.name) for p in overload}

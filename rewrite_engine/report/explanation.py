@@ -129,7 +129,7 @@ def _source(subject: Subject, origin: int) -> list[str]:
 
 
 def _absent(compiled: Sequence[Query], subjects: Sequence[Subject]) -> list[str]:
-    ops = " or ".join(dict.fromkeys(wanted(query.sites[0]) for query in compiled))
+    ops = " or ".join(dict.fromkeys(wanted(query.pnodes[0]) for query in compiled))
     nodes = [node for subject in subjects for node in subject.egraphs[0].graph.nodes]
     calls = [node.op for node in nodes if node.inputs or node.op.variant != OPAQUE]
     lines = ["", f"  expected  {ops}"]
@@ -167,24 +167,24 @@ class _Inquiry:
         return self.origins.get(node, self.origins.get(node.eclass, 0))
 
     def has_root(self, query: Query) -> bool:
-        return any(self.misses.has_op(query.sites[0], node) for node in self.misses.nodes)
+        return any(self.misses.has_op(query.pnodes[0], node) for node in self.misses.nodes)
 
     def findings(self, compiled: Sequence[Query]) -> Iterator[_Finding]:
         """At the model's own nodes and, if it matches at none, at those that rules made."""
-        shortest_first = sorted(compiled, key=lambda query: len(query.sites))
+        shortest_first = sorted(compiled, key=lambda query: len(query.pnodes))
         has_match = False
         for node in self.misses.nodes:
             is_given = node in self.misses.given
             if has_match and not is_given:
                 return
-            fitting = [q for q in shortest_first if self.misses.has_op(q.sites[0], node)]
+            fitting = [q for q in shortest_first if self.misses.has_op(q.pnodes[0], node)]
             if not fitting:
                 continue
             attempts = [self.misses.best(query, node) for query in fitting]
             attempt = max(attempts, key=lambda attempt: (bool(attempt.outputs), attempt.progress))
             match, is_match = attempt.match, bool(attempt.outputs)
             has_match |= is_match
-            is_near = is_given and 2 * len(match.nodes) > len(match.query.sites)
+            is_near = is_given and 2 * len(match.nodes) > len(match.query.pnodes)
             lines = self._costs(attempt) if is_match else self._miss(attempt)
             source = _source(self.subject, self._origin(attempt.culprit or node))
             lines += source or _source(self.subject, self._origin(node))
@@ -195,7 +195,7 @@ class _Inquiry:
 
     def _miss(self, attempt: Attempt) -> list[str]:
         return [
-            f"matched   {len(attempt.match.nodes)} of {len(attempt.match.query.sites)} ops",
+            f"matched   {len(attempt.match.nodes)} of {len(attempt.match.query.pnodes)} ops",
             f"expected  {attempt.expected}",
             f"found     {attempt.found}",
         ]
@@ -228,9 +228,9 @@ class _Inquiry:
 
     def _removed(self, match: Match, reused: set[str]) -> tuple[list[Signature], list[str]]:
         """The matched ops that nothing would need any more, and the names of those shared."""
-        misses, sites = self.misses, list(zip(match.query.sites, match.nodes, strict=True))
-        gone = [node for site, node in sites if site.is_root]
-        inner = [node for site, node in sites if site.owner not in reused]
+        misses, pnodes = self.misses, list(zip(match.query.pnodes, match.nodes, strict=True))
+        gone = [node for pnode, node in pnodes if pnode.is_root]
+        inner = [node for pnode, node in pnodes if pnode.owner not in reused]
         shared = []
         for node in gone:
             for operand in [other for other in inner if other.eclass in node.children]:

@@ -11,12 +11,12 @@ from rewrite_engine.language.applying import RuleFailed, outputs
 from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
 from rewrite_engine.language.matching import Hole, Matched, match_arguments, op_fits, unmentioned
 from rewrite_engine.language.patterns import Call, Let, Star, Var, names, parts, show
-from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings, same, unify
 from rewrite_engine.search.saturated import ENode, Match, Saturated
 
 _MOST_TRIES = 200
-"""At one node. An e-class may hold many forms, and each site multiplies them."""
+"""At one node. An e-class may hold many forms, and each p-node multiplies them."""
 
 
 class Attempt(NamedTuple):
@@ -76,11 +76,11 @@ class NearMisses:
         shapes = [type.shape for type in self.saturated.signatures[node.signature].operands]
         return list(map(_Tensor, node.children, shapes))
 
-    def has_op(self, site: Site, node: ENode) -> bool:
-        if site.pattern.takes_any_shape:
+    def has_op(self, pnode: PatternNode, node: ENode) -> bool:
+        if pnode.pattern.takes_any_shape:
             return node.signature in self.saturated.maps
         op = self.saturated.signatures[node.signature].op
-        return op.variant != OPAQUE and op_fits(site, op, self.context)
+        return op.variant != OPAQUE and op_fits(pnode, op, self.context)
 
     def best(self, query: Query, node: ENode) -> Attempt:
         """The attempt that gets furthest, of those that start at this e-node."""
@@ -88,26 +88,26 @@ class NearMisses:
         most = max(len(match.nodes) for match in matches)
         attempts: list[Attempt] = []
         for match in [match for match in matches if len(match.nodes) == most][:_MOST_TRIES]:
-            if most == len(query.sites):
+            if most == len(query.pnodes):
                 attempts += self._conditions(match, match.bindings, query.clauses)
             elif most:
-                attempts += self._next_site(match)
+                attempts += self._next_pnode(match)
             else:
                 attempts.append(self._misfit(match, node))
         return max(attempts, key=lambda attempt: (bool(attempt.outputs), attempt.credit))
 
-    def _next_site(self, match: Match) -> Iterator[Attempt]:
-        site, known = match.query.sites[len(match.nodes)], self._known(match)
-        if isinstance(tensor := known.get(site.owner), _Tensor):
+    def _next_pnode(self, match: Match) -> Iterator[Attempt]:
+        pnode, known = match.query.pnodes[len(match.nodes)], self._known(match)
+        if isinstance(tensor := known.get(pnode.owner), _Tensor):
             members = self.members[tensor.eclass]
             makers = [node for node in members if self.result(node) == tensor]
             yield from (self._misfit(match, node) for node in makers or members)
             return
-        shared = [name for name in site.linked if name in known] or [site.owner]
-        yield Attempt(match, 0, f"{wanted(site)} with the same `{shared[0]}`", "none")
+        shared = [name for name in pnode.linked if name in known] or [pnode.owner]
+        yield Attempt(match, 0, f"{wanted(pnode)} with the same `{shared[0]}`", "none")
         tensors = [t for name in shared for t in _leaves(known.get(name)) if isinstance(t, _Tensor)]
         candidates = self.readers[tensors[0].eclass] if tensors else self.saturated.given
-        yield from (self._misfit(match, node) for node in candidates if self.has_op(site, node))
+        yield from (self._misfit(match, node) for node in candidates if self.has_op(pnode, node))
 
     def _known(self, match: Match) -> dict[str, Any]:
         known: dict[str, Any] = {}
@@ -121,37 +121,39 @@ class NearMisses:
         return tuple([self._identity(v, node) for v in value]) if type(value) is tuple else value
 
     def _misfit(self, match: Match, node: ENode) -> Attempt:
-        """Why the search did not take this e-node for the match's next site."""
-        site = match.query.sites[len(match.nodes)]
-        term = Matched(self.saturated.signatures[node.signature], site.owner)
+        """Why the search did not take this e-node for the match's next p-node."""
+        pnode = match.query.pnodes[len(match.nodes)]
+        term = Matched(self.saturated.signatures[node.signature], pnode.owner)
         if term.op.variant == OPAQUE:
             kind = term.name if term.name in ("input", "weight") else "node that no rule may touch"
             return Attempt(
-                match, 0, wanted(site), f"the {kind} {self.name(*self.result(node))}", node
+                match, 0, wanted(pnode), f"the {kind} {self.name(*self.result(node))}", node
             )
-        if not self.has_op(site, node):
-            return Attempt(match, 0, wanted(site), f"`{term}`", node)
-        if not (fits := match_arguments(site, term, self.context)):
-            return Attempt(match, 0.5, *_difference(site, term, self.context), node)
-        if site.needs_single_user and (users := self.users.get(self.result(node))) != 1:
+        if not self.has_op(pnode, node):
+            return Attempt(match, 0, wanted(pnode), f"`{term}`", node)
+        if not (fits := match_arguments(pnode, term, self.context)):
+            return Attempt(match, 0.5, *_difference(pnode, term, self.context), node)
+        if pnode.needs_single_user and (users := self.users.get(self.result(node))) != 1:
             found = f"{users} users" if users else "a value that only rules have made"
             return Attempt(match, 0.75, f"a single user of `{term.name}`", found, node)
-        if site.is_repeated and node not in self.given:
-            return Attempt(match, 0.5, f"{wanted(site)} in the model", "one that rules made", node)
-        misses = [self._disagreement(match, site, node, fit) for fit in fits]
+        if pnode.is_repeated and node not in self.given:
+            return Attempt(match, 0.5, f"{wanted(pnode)} in the model", "one that rules made", node)
+        misses = [self._disagreement(match, pnode, node, fit) for fit in fits]
         return max(misses, key=lambda miss: miss.credit)
 
-    def _disagreement(self, match: Match, site: Site, node: ENode, fit: Bindings) -> Attempt:
-        known, originals = self._known(match), {alias: name for name, alias in site.twins}
+    def _disagreement(
+        self, match: Match, pnode: PatternNode, node: ENode, fit: Bindings
+    ) -> Attempt:
+        known, originals = self._known(match), {alias: name for name, alias in pnode.twins}
         for alias, value in fit.items():
             name, now = originals.get(alias, alias), self._identity(value, node)
-            if name in site.nested and not isinstance(now, _Tensor):
-                inner = next(other for other in match.query.sites if other.owner == name)
+            if name in pnode.nested and not isinstance(now, _Tensor):
+                inner = next(other for other in match.query.pnodes if other.owner == name)
                 return Attempt(match, 0.25, wanted(inner), f"the literal `{value!r}`", node)
             if not same(before := known.setdefault(name, now), now):
                 found = f"{self._shown(before)} and {self._shown(now)}"
                 return Attempt(match, 0.75, f"the same `{name}` in both places", found, node)
-        return Attempt(match, 0.1, wanted(site), "one that the search stopped short of", node)
+        return Attempt(match, 0.1, wanted(pnode), "one that the search stopped short of", node)
 
     def _shown(self, value: Any) -> str:
         if type(value) is tuple:
@@ -206,26 +208,26 @@ def _leaves(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _leaves(item)] if type(value) is tuple else [value]
 
 
-def wanted(site: Site) -> str:
-    """The op that a site asks for."""
-    step = site.pattern.step
-    if site.pattern.takes_any_shape:
+def wanted(pnode: PatternNode) -> str:
+    """The op that a p-node asks for."""
+    step = pnode.pattern.step
+    if pnode.pattern.takes_any_shape:
         return "a rearrangement"
     if step is None:
-        return " or ".join(f"`{op}`" for op in site.pattern.op)
+        return " or ".join(f"`{op}`" for op in pnode.pattern.op)
     return f"`{step.op}`" if step.op is not None else "an op that the step's predicate accepts"
 
 
-def _difference(site: Site, term: Term, context: Context) -> tuple[str, str]:
-    """What a site expected of the arguments of an op of the right name, and what it found."""
-    pattern, arguments = site.pattern, term.arguments
+def _difference(pnode: PatternNode, term: Term, context: Context) -> tuple[str, str]:
+    """What a p-node expected of the arguments of an op of the right name, and what it found."""
+    pattern, arguments = pnode.pattern, term.arguments
     if step := pattern.step:
         limits = f"nargs={step.nargs}, kwargs={sorted(step.kwargs)}, arg_index={step.arg_index}"
         return f"a call within {limits}{' and the predicate' * bool(step.predicate)}", f"`{term}`"
     if Star in map(type, pattern.args):
         return f"the tensors `{_spelled(pattern.args)}`", f"`{term}`"
     said = dict(zip(arguments, pattern.args, strict=False))
-    if not pattern.is_open and (name := unmentioned(site, term, context)):
+    if not pattern.is_open and (name := unmentioned(pnode, term, context)):
         found = f"`{name}={show(arguments[name])}`" if name in arguments else f"`{name}`"
         return f"the default for `{name}`, which the pattern does not mention", found
     for name, part in (said | pattern.kwargs).items():

@@ -93,11 +93,11 @@ class Encoder:
         """Takes the action for every match that asks this question, now or later."""
         text, integers = action
         if (rows := self._rows.get((query, text))) is None:
-            names = [variable(kind, site.owner) for site in query.sites for kind in "vo"]
+            names = [variable(kind, pnode.owner) for pnode in query.pnodes for kind in "vo"]
             # Rules whose outputs have one outline share this one.
             names = [n if n in text else f"e{i}_" for i, n in enumerate(names)]
-            atom = matches_atom("query", len(query.sites), names)
-            key = ["query", *numbered("k", len(query.sites))]
+            atom = matches_atom("query", len(query.pnodes), names)
+            key = ["query", *numbered("k", len(query.pnodes))]
             rows = self._rows[query, text] = self._rule(APPLY, atom, key, action)
         rows += question
         rows += integers

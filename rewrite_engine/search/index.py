@@ -9,19 +9,19 @@ from rewrite_engine.ir.terms import OPAQUE, Value
 from rewrite_engine.language.applying import failure
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import (
-    Fit,
     Hole,
     Link,
     Links,
     Matched,
     Matcher,
+    NodeMatch,
     exported,
     holds_tensor,
     join,
     op_fits,
-    site_matcher,
+    pnode_matcher,
 )
-from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings, identity
 from rewrite_engine.layouts.spelling import VIEW, rearranges
 from rewrite_engine.search.egraph import EGraph, inserting, numbered
@@ -29,14 +29,14 @@ from rewrite_engine.search.rearrangements import Rearrangements
 from rewrite_engine.search.signatures import Signatures
 
 Wiring = tuple[Link, ...]
-"""Which of a site's linked variables hold tensors in a fit. The others hold parameters."""
+"""Which of a p-node's linked variables hold tensors in a fit. The others hold parameters."""
 
 
 @dataclass(eq=False)
 class Kind:
-    """Sites that match alike, and so are matched once. `site` and `query` are of the first."""
+    """P-nodes that match alike, and so are matched once. `pnode` and `query` are of the first."""
 
-    site: Site
+    pnode: PatternNode
     query: Query
     is_wanted: bool = False
     tables: dict[Wiring, str] = field(default_factory=dict)
@@ -65,21 +65,21 @@ class Index:
         self.place = place
         self.has_news = True
         """Whether there is a table that queries have not been told of."""
-        self.keys: list[tuple[int, int, Bindings, Site]] = []
-        """A signature, which of its fits, and what that binds at the first site of its kind."""
+        self.keys: list[tuple[int, int, Bindings, PatternNode]] = []
+        """A signature, which of its fits, and what that binds at the first p-node of its kind."""
         self._kinds: dict[Hashable, Kind] = {}
         self._wanted: list[Kind] = []
         self._read: set[str] = set()
         self._by_op: dict[tuple[str, str], tuple[list[int], list[tuple[Kind, Matcher]]]] = {}
         self._terms: dict[str, dict[int, Matched]] = defaultdict(dict)
-        self._refits: dict[tuple[Site, int], list[Fit]] = {}
-        self._bindings: dict[Site, dict[int, Bindings]] = defaultdict(dict)
+        self._refits: dict[tuple[PatternNode, int], list[NodeMatch]] = {}
+        self._bindings: dict[PatternNode, dict[int, Bindings]] = defaultdict(dict)
 
-    def kind(self, query: Query, site: Site) -> Kind:
-        return self._kinds.get(site.kind) or self._kinds.setdefault(site.kind, Kind(site, query))
+    def kind(self, query: Query, pnode: PatternNode) -> Kind:
+        return self._kinds.get(pnode.kind) or self._kinds.setdefault(pnode.kind, Kind(pnode, query))
 
     def want(self, kind: Kind) -> None:
-        """No signature is tried at a site until a query has a use for the outcome."""
+        """No signature is tried at a p-node until a query has a use for the outcome."""
         kind.is_wanted = True
         self._wanted.append(kind)
         for numbers, matchers in self._by_op.values():
@@ -99,19 +99,21 @@ class Index:
 
     def _matchers(self, kinds: list[Kind], number: int) -> list[tuple[Kind, Matcher]]:
         op, context = self.signatures[number].op, self.context
-        fitting = [kind for kind in kinds if op_fits(kind.site, op, context)]
-        return [(kind, site_matcher(kind.site, op, context)) for kind in fitting]
+        fitting = [kind for kind in kinds if op_fits(kind.pnode, op, context)]
+        return [(kind, pnode_matcher(kind.pnode, op, context)) for kind in fitting]
 
     def _try(self, number: int, matchers: list[tuple[Kind, Matcher]]) -> None:
         op, operands, type = self.signatures[number]
         layouts, tags, keys = self.rearrangements, self.signatures.tags, self.keys
         is_view = op.name == VIEW and layouts is not None and rearranges(op)
         for kind, match in matchers:
-            site = kind.site
-            if site.pattern.takes_any_shape and not (layouts and number in layouts.maps):
+            pnode = kind.pnode
+            if pnode.pattern.takes_any_shape and not (layouts and number in layouts.maps):
                 continue
             try:
-                found = match(self._terms[site.owner].get(number) or self.term(number, site.owner))
+                found = match(
+                    self._terms[pnode.owner].get(number) or self.term(number, pnode.owner)
+                )
             except Exception as error:
                 raise failure(error).at(kind.query.rule, self.place(number)) from error
             for ordinal, (bindings, links) in enumerate(found):
@@ -120,8 +122,8 @@ class Index:
                     how, self._feed(kind, *how)
                 )
                 row += (number, len(keys), tags[type.shape])
-                keys.append((number, ordinal, bindings, site))
-                for name in site.linked:
+                keys.append((number, ordinal, bindings, pnode))
+                for name in pnode.linked:
                     value = bindings[name]
                     row.append(tags[value.type.shape if value.__class__ is Hole else _tag(value)])
                 row += places
@@ -129,18 +131,21 @@ class Index:
     def _feed(
         self, kind: Kind, links: Links, arity: int, is_view: bool
     ) -> tuple[list[int], list[int]]:
-        site, wiring = kind.site, tuple([link for link, _ in links])
+        pnode, wiring = kind.pnode, tuple([link for link, _ in links])
         places = [] if arity == 1 else [arity + index for _, index in links]
-        name, width = (site.kind, wiring, bool(places), is_view), 3 + len(site.linked) + len(places)
+        name, width = (
+            (pnode.kind, wiring, bool(places), is_view),
+            3 + len(pnode.linked) + len(places),
+        )
         is_new = not self.egraph.has_relation(name)
         relation = self.egraph.relation(name, width)
         if is_new:
             self.has_news |= wiring not in kind.tables
-            table = kind.tables.setdefault(wiring, f"site{self.egraph.number(name[:2])}_")
-            tags, paths = numbered("i", 1 + len(site.linked)), numbered("place", len(places))
+            table = kind.tables.setdefault(wiring, f"fitting{self.egraph.number(name[:2])}_")
+            tags, paths = numbered("i", 1 + len(pnode.linked)), numbered("place", len(places))
             body = relation("s", "k", *tags, *paths)
             body += " (view v s a)" if is_view else " (= v (Node s a))"
-            body += " (given s a)" * site.is_repeated + " (single i0_ v)" * site.needs_single_user
+            body += " (given s a)" * pnode.is_repeated + " (single i0_ v)" * pnode.needs_single_user
             linked = [f"(At a {path})" for path in paths] or ["a"] * len(links)
             row = " ".join(["k", *tags, "v", "a", *linked])
             kind.unfilled[table].append((body, inserting(f"({table} {row})")))
@@ -153,7 +158,7 @@ class Index:
         table = kind.tables[wiring]
         if table not in self._read:
             self._read.add(table)
-            sorts = ["i64"] * (2 + len(kind.site.linked)) + ["E"] * (2 + len(wiring))
+            sorts = ["i64"] * (2 + len(kind.pnode.linked)) + ["E"] * (2 + len(wiring))
             self.egraph.declare_table(table, sorts)
         for body, action in kind.unfilled.pop(table, ()):
             self.egraph.add_rule(0, body, action)
@@ -166,32 +171,32 @@ class Index:
             number, Matched(self.signatures[number], owner)
         )
 
-    def fit(self, site: Site, key: int) -> Bindings:
-        """Sites of one kind share their keys, but each has its own names."""
+    def fit(self, pnode: PatternNode, key: int) -> Bindings:
+        """P-nodes of one kind share their keys, but each has its own names."""
         number, ordinal, bindings, first = self.keys[key]
-        if site is first:
+        if pnode is first:
             return bindings
-        if (site, number) not in self._refits:
-            term = self.term(number, site.owner)
-            self._refits[site, number] = site_matcher(site, term.op, self.context)(term)
-        return self._refits[site, number][ordinal][0]
+        if (pnode, number) not in self._refits:
+            term = self.term(number, pnode.owner)
+            self._refits[pnode, number] = pnode_matcher(pnode, term.op, self.context)(term)
+        return self._refits[pnode, number][ordinal][0]
 
     def bindings(self, query: Query, key: Sequence[int]) -> Bindings | None:
-        """Those of a match that has a key for each site, or for the first ones."""
+        """Those of a match that has a key for each p-node, or for the first ones."""
         parts = []
-        for site, own in zip(query.sites, key):  # noqa: B905 (a keyword is slow)
-            if (part := (known := self._bindings[site]).get(own)) is None:
-                part = known[own] = self._exported(site, own)
+        for pnode, own in zip(query.pnodes, key):  # noqa: B905 (a keyword is slow)
+            if (part := (known := self._bindings[pnode]).get(own)) is None:
+                part = known[own] = self._exported(pnode, own)
             parts.append(part)
         return join(parts)
 
-    def _exported(self, site: Site, key: int) -> Bindings:
+    def _exported(self, pnode: PatternNode, key: int) -> Bindings:
         _, _, bindings, first = self.keys[key]
-        renamed = {own: bindings.get(name) for own, name in zip(site.names, first.names)}  # noqa: B905
-        part = exported(site, renamed)
-        # A tensor knows its place by the name of its site, and so cannot be taken over.
-        is_own = site.owner == first.owner or not holds_tensor((*part.values(),))
-        return part if is_own else exported(site, self.fit(site, key))
+        renamed = {own: bindings.get(name) for own, name in zip(pnode.names, first.names)}  # noqa: B905
+        part = exported(pnode, renamed)
+        # A tensor knows its place by the name of its p-node, and so cannot be taken over.
+        is_own = pnode.owner == first.owner or not holds_tensor((*part.values(),))
+        return part if is_own else exported(pnode, self.fit(pnode, key))
 
 
 def _tag(value: Any) -> Hashable:

@@ -29,7 +29,7 @@ class _Atom(NamedTuple):
 
 @dataclass(eq=False)
 class _Prefix:
-    """The first sites of a query, joined in one of the ways in which they are wired."""
+    """The first p-nodes of a query, joined in one of the ways in which they are wired."""
 
     query: Query
     wirings: tuple[Wiring, ...] = ()
@@ -38,7 +38,7 @@ class _Prefix:
 
 
 def matches_atom(query: str, count: int, classes: Sequence[str]) -> str:
-    """A match of so many sites: its query, a key for each, and each one's value and operands."""
+    """A match of so many p-nodes: its query, a key for each, and each one's value and operands."""
     return f"(matches{count}_ {query} {' '.join([*numbered('k', count), *classes])})"
 
 
@@ -54,7 +54,7 @@ class Joins:
         """Of the queries that have begun, in that order. Their questions begin with these."""
         self.counters: dict[str, Query] = {}
         """By the egglog rule that finds its matches."""
-        self._kinds = {q: [index.kind(q, site) for site in q.sites] for q in queries}
+        self._kinds = {q: [index.kind(q, pnode) for pnode in q.pnodes] for q in queries}
         self._idle = list(queries)
         self._prefixes: list[_Prefix] = []
         self._fillers: dict[str, str] = {}
@@ -65,10 +65,10 @@ class Joins:
         self, graph: Graph, signatures: list[int], refs: list[int], tops: list[int]
     ) -> None:
         """What only the graph as it was given can say, if a query asks."""
-        sites = [site for query in self._kinds for site in query.sites]
-        if any(site.is_repeated for site in sites):
+        pnodes = [pnode for query in self._kinds for pnode in query.pnodes]
+        if any(pnode.is_repeated for pnode in pnodes):
             self._add_fact("given", list(zip(signatures, tops, strict=True)))
-        if any(site.needs_single_user for site in sites):
+        if any(pnode.needs_single_user for pnode in pnodes):
             tags, outputs = self.index.signatures.tags, set(graph.outputs)
             lone = [i for i, own in enumerate(graph.users()) if len(own) + (i in outputs) == 1]
             self._add_fact("single", [(tags[graph.nodes[i].type.shape], refs[i]) for i in lone])
@@ -90,7 +90,7 @@ class Joins:
         return bool(new)
 
     def extend(self) -> None:
-        """Compiling is dear. So a query waits until all its sites fit, and a join for its rows."""
+        """Compiling is dear. A query waits until all its p-nodes fit, and a join for its rows."""
         while self.index.has_news:
             self.index.has_news = False
             self._idle = [query for query in self._idle if not self._begin(query)]
@@ -102,13 +102,13 @@ class Joins:
                             self._continue(prefix, wiring)
 
     def _begin(self, query: Query) -> bool:
-        # The last site is mostly the rarest: the op at the bottom, or the one that is `given`.
+        # The last is mostly the rarest: the op at the bottom, or the one that is `given`.
         for kind in reversed(self._kinds[query]):
             if not kind.is_wanted:
                 self.index.want(kind)
             if not kind.tables and query.rule.name != self.watched:
                 return False
-        number = self.egraph.number((query.rule.name, query.sites[0].kind))
+        number = self.egraph.number((query.rule.name, query.pnodes[0].kind))
         while number in self.numbers.values():
             number = self.egraph.number((number,))
         self.numbers[query] = number
@@ -122,7 +122,7 @@ class Joins:
             return
         table = self.index.table(self._kinds[query][count - 1], wiring)
         atoms = (*filter(None, [prefix.atom]), _Atom(table, _variables(query, count - 1, wiring)))
-        body, is_whole = " ".join(map(str, atoms)), count == len(query.sites)
+        body, is_whole = " ".join(map(str, atoms)), count == len(query.pnodes)
         if is_whole or query.rule.name == self.watched:
             self.egraph.declare_table(f"matches{count}_", ["i64"] * (1 + count) + ["E"] * 2 * count)
             action = inserting(matches_atom(number, count, _classes(query, count)))
@@ -159,7 +159,7 @@ class Joins:
         self._prefixes = [prefix for prefix in self._prefixes if prefix.query.rule.name != rule]
         for query in dict.fromkeys(self.counters.values()):
             if query.rule.name == rule:
-                count = len(query.sites)
+                count = len(query.pnodes)
                 atom = matches_atom(str(self.numbers[query]), count, numbered("e", 2 * count))
                 self.egraph.run_once(self.egraph.add_rule(ASK, atom, f"(delete {atom})"))
 
@@ -172,26 +172,28 @@ def variable(prefix: str, name: str, item: int | None = None) -> str:
 
 @_cached
 def _variables(query: Query, position: int, wiring: Wiring) -> tuple[str, ...]:
-    """For the columns of a site's table."""
-    site = query.sites[position]
-    tags = [variable("i", name) for name in (site.owner, *site.linked)]
-    for linked, _ in wiring if site.pattern.takes_any_shape else ():
+    """For the columns of a p-node's table."""
+    pnode = query.pnodes[position]
+    tags = [variable("i", name) for name in (pnode.owner, *pnode.linked)]
+    for linked, _ in wiring if pnode.pattern.takes_any_shape else ():
         tags[1 + linked] = f"iloose{position}_"
-    links = [variable("v", site.linked[linked], item) for linked, item in wiring]
-    return f"k{position}_", *tags, variable("v", site.owner), f"a{position}_", *links
+    links = [variable("v", pnode.linked[linked], item) for linked, item in wiring]
+    return f"k{position}_", *tags, variable("v", pnode.owner), f"a{position}_", *links
 
 
 @_cached
 def _classes(query: Query, count: int) -> list[str]:
-    """The value and the operands of each of the first sites."""
-    pairs = [(variable("v", site.owner), f"a{i}_") for i, site in enumerate(query.sites[:count])]
+    """The value and the operands of each of the first p-nodes."""
+    pairs = [(variable("v", pnode.owner), f"a{i}_") for i, pnode in enumerate(query.pnodes[:count])]
     return [name for pair in pairs for name in pair]
 
 
 @_cached
 def _columns(query: Query, count: int, atoms: tuple[_Atom, ...]) -> tuple[str, ...]:
-    """What the join of the first sites must keep, for the match and for the later sites."""
-    later = {variable("", n) for site in query.sites[count:] for n in (site.owner, *site.linked)}
+    """What the join of the first p-nodes must keep, for the match and for the later p-nodes."""
+    later = {
+        variable("", n) for pnode in query.pnodes[count:] for n in (pnode.owner, *pnode.linked)
+    }
     kept = {*_classes(query, count), *numbered("k", count)}
     names = dict.fromkeys(name for atom in atoms for name in atom.variables)
     return tuple([n for n in names if n in kept or f"{n[1:].partition('_')[0]}_" in later])
@@ -199,10 +201,10 @@ def _columns(query: Query, count: int, atoms: tuple[_Atom, ...]) -> tuple[str, .
 
 @_cached
 def _agree(query: Query, wirings: tuple[Wiring, ...]) -> bool:
-    """Whether each shared variable has tensors in the same places at all its sites."""
+    """Whether each shared variable has tensors in the same places at all its p-nodes."""
     places: dict[str, set[int | None]] = {}
-    for site, wiring in zip(query.sites, wirings, strict=False):
-        for position, name in enumerate(site.linked):
+    for pnode, wiring in zip(query.pnodes, wirings, strict=False):
+        for position, name in enumerate(pnode.linked):
             own = {item for linked, item in wiring if linked == position}
             if places.setdefault(name, own) != own:
                 return False

@@ -44,7 +44,7 @@ _NO_EDGE = -1
 
 
 def are_searched_for(queries: Sequence[Query]) -> bool:
-    return any(site.pattern.takes_any_shape for query in queries for site in query.sites)
+    return any(pnode.pattern.takes_any_shape for query in queries for pnode in query.pnodes)
 
 
 class Rearrangements:
@@ -56,9 +56,9 @@ class Rearrangements:
         self.maps: dict[int, IndexMap] = {}
         """By the signature of an edge."""
         self.question = egraph.number("between")
-        sites = [s for query in queries for s in query.sites if not s.pattern.takes_any_shape]
+        pnodes = [s for query in queries for s in query.pnodes if not s.pattern.takes_any_shape]
         self.spells_permutes, self._spells_views = (
-            any(op_fits(site, op, context) for site in sites) for op in SPELLED_WITH
+            any(op_fits(pnode, op, context) for pnode in pnodes) for op in SPELLED_WITH
         )
         self._edges: dict[tuple[IndexMap, str, str, bool], int] = {}
         self._types: dict[Type, int] = defaultdict(itertools.count().__next__)

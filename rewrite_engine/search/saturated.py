@@ -19,12 +19,12 @@ class ENode(NamedTuple):
 
 
 class Match(NamedTuple):
-    """The e-nodes at the first sites of a query, or at all."""
+    """The e-nodes at the first p-nodes of a query, or at all."""
 
     query: Query
     nodes: list[ENode]
     fits: list[Bindings]
-    """What each of those sites binds."""
+    """What each of those p-nodes binds."""
     bindings: Bindings
 
 

@@ -108,7 +108,7 @@ class _Runner:
         result.stop_reason = StopReason.TIME_LIMIT
 
     def index_new_signatures(self, deadline: float) -> bool:
-        """Tells the e-graph which sites each new signature fits. False if time ran out."""
+        """Tells the e-graph which p-nodes each new signature fits. False if time ran out."""
         signatures, index, layouts = self.signatures, self.index, self.rearrangements
         while time.monotonic() < deadline:
             if (number := self.indexed) == len(signatures):
@@ -155,7 +155,7 @@ class _Runner:
                 for question in asked[number]:
                     if time.monotonic() > deadline:
                         return
-                    self.answer(query, question[: 1 + len(query.sites)])
+                    self.answer(query, question[: 1 + len(query.pnodes)])
 
     def answer(self, query: Query, question: tuple[int, ...]) -> None:
         rule, result, index, key = query.rule, self.result, self.index, question[1:]
@@ -164,8 +164,8 @@ class _Runner:
         result.calls[rule.name] += 1
         matched = [index.keys[own][0] for own in key]
         roots = [
-            bindings[root] if site is None else index.term(matched[site], root)
-            for root, site in query.placed_roots
+            bindings[root] if pnode is None else index.term(matched[pnode], root)
+            for root, pnode in query.placed_roots
         ]
         try:
             found = outputs(query, bindings, [root.type for root in roots], self.context)
@@ -177,16 +177,18 @@ class _Runner:
                 result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
                 continue
             result.answered.add(rule.name)
-            for root, value, (_, site) in zip(roots, values, query.placed_roots, strict=True):
+            for root, value, (_, pnode) in zip(roots, values, query.placed_roots, strict=True):
                 if (action := self.equalities.get((root, value))) is None:
                     action = self.equalities[root, value] = self.encoder.equality(root, value)
-                    if site is not None:
-                        self.credit(rule.name, matched[site], value)
+                    if pnode is not None:
+                        self.credit(rule.name, matched[pnode], value)
                     if self.rearrangements:
                         self.rearrangements.name_shapes(*matched)
                 self.encoder.add(query, question, action)
-                if rule.replace and site is not None:
-                    self.encoder.add(query, question, self.encoder.replacement(root, matched[site]))
+                if rule.replace and pnode is not None:
+                    self.encoder.add(
+                        query, question, self.encoder.replacement(root, matched[pnode])
+                    )
         for number in range(first_new, len(self.signatures)):
             result.makers[number] = self.makers(number, rule.name, matched)
 
@@ -270,7 +272,7 @@ class _Runner:
     def matches(self, query: Query, contents: Contents) -> Iterator[Match]:
         """Whole or not."""
         index = self.index
-        for count in range(1, len(query.sites) + 1):
+        for count in range(1, len(query.pnodes) + 1):
             for number, *row in sorted(contents.rows(f"matches{count}_", 1 + count)):
                 key, values, tops = row[:count], row[count::2], row[count + 1 :: 2]
                 if (
@@ -282,5 +284,5 @@ class _Runner:
                         signature = index.keys[own][0]
                         arity = len(self.signatures[signature].operands)
                         nodes.append(ENode(signature, contents.operands(top, arity), value))
-                    fits = [index.fit(*pair) for pair in zip(query.sites, key, strict=False)]
+                    fits = [index.fit(*pair) for pair in zip(query.pnodes, key, strict=False)]
                     yield Match(query, nodes, fits, bindings)

@@ -119,7 +119,7 @@ class RuleChecker:
         finder, is_tested = variant.finder, any(variant.passed for variant in variants)
         allowance = self.instances * _CALLS_PER_INSTANCE / math.sqrt(len(variants))
         if not is_tested:
-            size = len(finder.query.sites)
+            size = len(finder.query.pnodes)
             return finder.calls < allowance + _CALLS_FOR_A_FIRST * size**2 / len(variants)
         share = self.instances / sum(bool(variant.passed) for variant in variants)
         return variant.passed < share and finder.calls < finder.calls_to_first + allowance

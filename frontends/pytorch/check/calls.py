@@ -1,4 +1,4 @@
-"""One random call of an op that is meant to fit one site of a pattern."""
+"""One random call of an op that is meant to fit one p-node of a pattern."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -70,7 +70,7 @@ class CallBuilder:
     """`values` holds what the pattern's variables stand for so far, and gains the new ones.
 
     `aliases` maps a variable to another that must have the same value. `earlier` is a call that
-    served at this site before; most of its arguments are then kept.
+    served at this p-node before; most of its arguments are then kept.
     """
 
     def __init__(

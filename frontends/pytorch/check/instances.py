@@ -1,4 +1,4 @@
-"""Finding instances of a query: built site by site, and accepted by the engine's own matcher."""
+"""Finding instances of a query: built op by op, and accepted by the engine's own matcher."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,26 +15,26 @@ from rewrite_engine.language.matching import (
     Matched,
     exported,
     join,
-    match_site,
+    match_pnode,
     op_fits,
 )
 from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var, names, parts, show
 from rewrite_engine.language.patterns import walk as walk_parts
-from rewrite_engine.language.query import Query, Site
+from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings
 
 from .arguments import ArgumentSource, Style, Suggestions
 from .calls import CallBuilder, may_have_several_results, members
 from .running import Computed
 
-_TRIES_PER_SITE = 6
+_TRIES_PER_PNODE = 6
 _HARD = 150
 """Calls per instance past which an attempt starts from its last find more often than afresh."""
 
 
 @dataclass(frozen=True)
 class Instance:
-    """The first sites of a query as real calls; all of them, once it has `answers` or a `fault`."""
+    """The first p-nodes of a query as real calls; all, once it has `answers` or a `fault`."""
 
     suggested: Suggestions
     terms: dict[str, Computed] = field(default_factory=dict)
@@ -72,11 +72,11 @@ class InstanceFinder:
         self.calls = 0
         self.calls_to_first = 0
         self.found = 0
-        self._sites = _bottom_up(query.sites)
-        self._ops = [self._candidates(site, only) for site in self._sites]
+        self._pnodes = _bottom_up(query.pnodes)
+        self._ops = [self._candidates(pnode, only) for pnode in self._pnodes]
         self._aliases = _aliases(query)
-        self._early_tests = _early_tests(query, self._sites, self._aliases)
-        self._nearby = [_literals(_clauses_about(site, query)) for site in self._sites]
+        self._early_tests = _early_tests(query, self._pnodes, self._aliases)
+        self._nearby = [_literals(_clauses_about(pnode, query)) for pnode in self._pnodes]
         self._suggested = Suggestions().plus(_literals(query.rule.clauses))
         self._literals = _literals((query.rule.roots, query.rule.output, *query.rule.clauses))
         self._last: Instance | None = None
@@ -89,7 +89,7 @@ class InstanceFinder:
     @property
     def progress(self) -> float:
         """The share of the pattern that the furthest attempt built."""
-        return self._furthest[0][0] / len(self._sites)
+        return self._furthest[0][0] / len(self._pnodes)
 
     @property
     def obstacle(self) -> str:
@@ -99,7 +99,7 @@ class InstanceFinder:
             return "`getitem` needs an op with several results"
         if not isinstance(reason, str):
             return f"`{show(reason)}` never held"
-        if depth == len(self._sites):
+        if depth == len(self._pnodes):
             return reason
         return f"no call of `{' | '.join(self._ops[depth][:4])}` fitted: {reason}"
 
@@ -111,12 +111,12 @@ class InstanceFinder:
         best, idle = [Instance(self._suggested)], 0
         while idle < (4 if last else 2 + (len(best) - 1) ** 2 * 4):
             back = min(int(self.random.expovariate(0.5)), len(best) - 1)
-            path = best[: min(len(best) - back, len(self._sites))]
-            while len(path) <= len(self._sites) and (step := self._extend(path[-1], style, last)):
+            path = best[: min(len(best) - back, len(self._pnodes))]
+            while len(path) <= len(self._pnodes) and (step := self._extend(path[-1], style, last)):
                 path.append(step)
                 if step.fault:
                     break
-            if len(path) > len(self._sites) or path[-1].fault:
+            if len(path) > len(self._pnodes) or path[-1].fault:
                 self.calls_to_first = self.calls_to_first or self.calls
                 self.found += 1
                 self._last = path[-1]
@@ -125,38 +125,38 @@ class InstanceFinder:
             best = path if len(path) >= len(best) else best
         return None
 
-    def _candidates(self, site: Site, only: Sequence[str]) -> list[str]:
-        spellings, dialect = site.pattern.op, self.context.dialect
-        if step := site.pattern.step:
+    def _candidates(self, pnode: PatternNode, only: Sequence[str]) -> list[str]:
+        spellings, dialect = pnode.pattern.op, self.context.dialect
+        if step := pnode.pattern.step:
             name = DESCRIBED if step.op is None else dialect.op_name(step.op) or str(step.op)
             spellings = [dialect.respelled(name) or name]
         rules = self.context.rules
         ops = [op for name in spellings for op in members(name, rules)]
         ops = list(only) if only and ops != list(spellings) else ops
-        if any(site.owner in s.nested and s.pattern.op == ("getitem",) for s in self._sites):
+        if any(pnode.owner in s.nested and s.pattern.op == ("getitem",) for s in self._pnodes):
             return list(filter(may_have_several_results, ops))
         return ops
 
     def _extend(self, state: Instance, style: Style, last: Mapping[str, Computed]) -> Any:
         depth = len(state.terms)
-        site, earlier = self._sites[depth], last.get(self._sites[depth].owner)
+        pnode, earlier = self._pnodes[depth], last.get(self._pnodes[depth].owner)
         name = self.random.choice(self._ops[depth])
         name = earlier.name if earlier and len(self._ops[depth]) < 5 else name
         suggested = state.suggested.plus(self._nearby[depth] * 3)
         shapes: list[Any] = [v.shape for t in state.terms.values() for v in (*t.operands, t)]
-        for _ in range(_TRIES_PER_SITE):
+        for _ in range(_TRIES_PER_PNODE):
             self.calls += 1
             values = dict(state.values)
             source = ArgumentSource(self.random, style, suggested, shapes)
             builder = CallBuilder(source, values, self._aliases, earlier)
             may_swap = name in self.context.rules.commutative and source.chance(0.2)
             try:
-                made = builder.make(name, site.pattern, may_swap)
+                made = builder.make(name, pnode.pattern, may_swap)
                 term = Computed(self.context.dialect.normalised(made), made.data)
-                if site.pattern.kwargs.get("is_moved") is True:
+                if pnode.pattern.kwargs.get("is_moved") is True:
                     # Only a rule's output bears this note, and it changes no value.
                     term.op = Op(term.name, term.op.params, term.op.variant, (MOVED,))
-                return self._matched(state, site, term, values)
+                return self._matched(state, pnode, term, values)
             except IllTyped as error:
                 self._note((depth, 0), str(error))
             except _Miss as miss:
@@ -168,36 +168,36 @@ class InstanceFinder:
             self._furthest = progress, reason
 
     def _matched(
-        self, state: Instance, site: Site, term: Computed, values: dict[str, Any]
+        self, state: Instance, pnode: PatternNode, term: Computed, values: dict[str, Any]
     ) -> Instance:
         depth = len(state.terms)
-        values[site.owner] = term
-        new = Instance(state.suggested, {**state.terms, site.owner: term}, values)
+        values[pnode.owner] = term
+        new = Instance(state.suggested, {**state.terms, pnode.owner: term}, values)
         signature = Signature(term.op, tuple([v.type for v in term.operands]), term.type)
         try:
-            is_named = op_fits(site, term.op, self.context)
-            matched = Matched(signature, site.owner)
-            fits = match_site(site, matched, self.context) if is_named else []
+            is_named = op_fits(pnode, term.op, self.context)
+            matched = Matched(signature, pnode.owner)
+            fits = match_pnode(pnode, matched, self.context) if is_named else []
         except Exception as error:
             return Instance(new.suggested, new.terms, values, fault=str(failure(error)))
         self.random.shuffle(fits)
         for fit, links in fits:
-            own = exported(site, fit)
+            own = exported(pnode, fit)
             bindings = join([state.bindings, own])
             if (
                 bindings is not None
-                and (linked := _linked(site, matched, links, state, new)) is not None
+                and (linked := _linked(pnode, matched, links, state, new)) is not None
             ):
                 values |= linked | {name: new.resolve(v) for name, v in own.items()}
                 suggested = state.suggested.plus(self._early_values(depth, values))
                 new = Instance(suggested, new.terms, values, bindings)
-                return self._answered(new) if depth + 1 == len(self._sites) else new
-        conditions = " and ".join(f"`{show(clause)}`" for clause in site.clauses)
+                return self._answered(new) if depth + 1 == len(self._pnodes) else new
+        conditions = " and ".join(f"`{show(clause)}`" for clause in pnode.clauses)
         reason = f"the pattern{' with ' * bool(conditions)}{conditions} did not match"
         raise _Miss((depth, 1), reason)
 
     def _early_values(self, depth: int, values: Bindings) -> Iterator[Any]:
-        """Evaluates the parts of conditions that this site completes, so as to fail early."""
+        """Evaluates the parts of conditions that this p-node completes, so as to fail early."""
         known = {a: values[b] for a, b in self._aliases.items() if b in values} | values
         for index, (clause, part) in enumerate(self._early_tests[depth]):
             try:
@@ -213,25 +213,25 @@ class InstanceFinder:
     def _answered(self, state: Instance) -> Instance:
         roots = [state.values[name] for name in self.query.roots]
         if not all(isinstance(root, Value) for root in roots):
-            raise _Miss((len(self._sites), 0), "what it rewrites was never a tensor")
+            raise _Miss((len(self._pnodes), 0), "what it rewrites was never a tensor")
         try:
             found = outputs(self.query, state.bindings, [r.type for r in roots], self.context)
         except RuleFailed as error:
             return Instance(state.suggested, state.terms, state.values, fault=str(error))
         if not found:
             reason = "the pattern matched, but its conditions or its output always declined"
-            raise _Miss((len(self._sites), 0), reason)
+            raise _Miss((len(self._pnodes), 0), reason)
         answers = [values for _, values in found]
         return Instance(state.suggested, state.terms, state.values, state.bindings, answers)
 
 
 def _linked(
-    site: Site, term: Matched, links: Links, before: Instance, after: Instance
+    pnode: PatternNode, term: Matched, links: Links, before: Instance, after: Instance
 ) -> dict[str, Any] | None:
-    """The tensors that the site shares with others, if each is one tensor throughout."""
+    """The tensors that the p-node shares with others, if each is one tensor throughout."""
     linked: dict[str, Any] = {}
     for (position, index), operand in links:
-        name, found = site.linked[position], after.resolve(term.operands[operand])
+        name, found = pnode.linked[position], after.resolve(term.operands[operand])
         if index is None:
             known = linked.setdefault(name, before.values.get(name, found))
         else:
@@ -242,9 +242,9 @@ def _linked(
     return linked
 
 
-def _bottom_up(sites: Sequence[Site]) -> list[Site]:
-    by_owner = {site.owner: site for site in sites}
-    ordered: list[Site] = []
+def _bottom_up(pnodes: Sequence[PatternNode]) -> list[PatternNode]:
+    by_owner = {pnode.owner: pnode for pnode in pnodes}
+    ordered: list[PatternNode] = []
     seen: set[str] = set()
 
     def visit(owner: str) -> None:
@@ -261,7 +261,7 @@ def _bottom_up(sites: Sequence[Site]) -> list[Site]:
 
 def _aliases(query: Query) -> dict[str, str]:
     """Variables that must have another's value: repeated ones, and names of skipped steps."""
-    aliases = {alias: name for site in query.sites for name, alias in site.twins}
+    aliases = {alias: name for pnode in query.pnodes for name, alias in pnode.twins}
     for clause in query.clauses:
         if isinstance(clause, Let) and type(clause.pattern) is type(clause.value) is Var:
             aliases[clause.pattern.name] = clause.value.name
@@ -269,23 +269,23 @@ def _aliases(query: Query) -> dict[str, str]:
 
 
 def _early_tests(
-    query: Query, sites: Sequence[Site], aliases: Mapping[str, str]
+    query: Query, pnodes: Sequence[PatternNode], aliases: Mapping[str, str]
 ) -> list[list[tuple[Any, Any]]]:
-    """For each site, the parts of conditions that it makes computable, each with its condition."""
+    """For each p-node, the parts of conditions that it completes, each with its condition."""
     pending = [
         (clause, part)
         for clause in query.clauses
         if not isinstance(clause, Goal)
         for part in _computations(clause.value if isinstance(clause, Let) else clause)
     ]
-    # A function in the output may decline too. The last site leaves that to the whole match.
+    # A function in the output may decline too. The last p-node leaves that to the whole match.
     pending += [(Let(Var("_"), part), part) for part in _computations(query.rule.output)]
     known: set[str] = set()
     stages = []
-    for site in sites:
-        if site is sites[-1]:
+    for pnode in pnodes:
+        if pnode is pnodes[-1]:
             pending = [entry for entry in pending if entry[0] in query.clauses]
-        known.update(site.exported)
+        known.update(pnode.exported)
         known.update([alias for alias, name in aliases.items() if name in known])
         stages.append([entry for entry in pending if known.issuperset(names(entry[1]))])
         pending = [entry for entry in pending if not known.issuperset(names(entry[1]))]
@@ -301,8 +301,8 @@ def _computations(expression: Any) -> Iterator[Any]:
             yield expression
 
 
-def _clauses_about(site: Site, query: Query) -> tuple[Any, ...]:
-    own = {site.owner, *names(site.pattern)} - set(site.nested)
+def _clauses_about(pnode: PatternNode, query: Query) -> tuple[Any, ...]:
+    own = {pnode.owner, *names(pnode.pattern)} - set(pnode.nested)
     return tuple([clause for clause in query.rule.clauses if own.intersection(names(clause))])
 
 
