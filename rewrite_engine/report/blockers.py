@@ -31,7 +31,7 @@ class Causes:
         self.context = context
         self.conversion = conversion
         self.outputs = set(graph.outputs)
-        self._kinds: dict[int, _Kind] = {}
+        self._kind = functools.cache(self._classify)
         self._described: dict[Signature, _Kind] = {}
         self._holders: dict[int, str] = {}
 
@@ -104,11 +104,6 @@ class Causes:
 
     def _passes_on(self, index: int) -> bool:
         return self._kind(index) is _Kind.PASSES_ON
-
-    def _kind(self, index: int) -> _Kind:
-        if index not in self._kinds:
-            self._kinds[index] = self._classify(index)
-        return self._kinds[index]
 
     def _classify(self, index: int) -> _Kind:
         node = self.graph.nodes[index]

@@ -35,20 +35,22 @@ class CallEmitter:
         self.is_edge = builder.style is Style.EDGE
         """Every value of an edge graph is contiguous, so no call lacks the strides it needs."""
 
-    def emit(self, node: Node, operands: list[fx.Node]) -> fx.Node:
-        source = self.lowered.sources[node.origin]
-        mapping = None
-        if (not node.rules and source not in self.functional) or self._is_same_call(node, operands):
-            mapping = self._mapping(node, source, operands)
-        if mapping is None:
+    def emit(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
+        if (node.rules or source in self.functional) and not self._is_same_call(node, operands):
             return self._built(node, source, operands)
-        if not node.rules and [*map(self.builder.untouched.get, mapping.values())] == [*mapping]:
-            return self._copied(node, source, mapping, is_untouched=True)
-        if not self.is_edge or node.op.name == "view":
-            mapping = self._with_strides(node, source, mapping)
-        if mapping is None:
+        olds = self.lowered.operands[node.origin]
+        mapping = dict(zip(olds, operands))  # noqa: B905 (a keyword is slow)
+        is_whole = len(mapping) == len(olds) == len(source._input_nodes)
+        if not (is_whole or self._complete(mapping, olds, operands, source)):
             return self._built(node, source, operands)
-        return self._copied(node, source, mapping, is_untouched=False)
+        is_untouched, untouched = not node.rules, self.builder.untouched
+        for old, new in mapping.items():
+            is_untouched = is_untouched and untouched.get(new) is old
+        if is_untouched or (self.is_edge and node.op.name != "view"):
+            return self._copied(node, source, mapping, is_untouched)
+        if (mended := self._with_strides(node, source, mapping)) is None:
+            return self._built(node, source, operands)
+        return self._copied(node, source, mended, is_untouched=False)
 
     def _is_same_call(self, node: Node, operands: list[fx.Node]) -> bool:
         """For a node that a rule has built, or that was in place."""
@@ -69,20 +71,16 @@ class CallEmitter:
         is_fresh |= builder.sources.get(new) in self.functional
         return is_own and is_private and is_fresh
 
-    def _mapping(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> _Operands | None:
-        """`None` if the old call reads something that has no one counterpart now."""
-        olds = self.lowered.operands[node.origin]
-        mapping = dict(zip(olds, operands))  # noqa: B905 (a keyword is slow)
-        if len(mapping) == len(olds) == len(source._input_nodes):
-            return mapping
-        if [*map(mapping.get, olds)] != operands[: len(olds)]:
-            return None
+    def _complete(
+        self, mapping: _Operands, olds: list[fx.Node], news: list[fx.Node], source: fx.Node
+    ) -> bool:
+        """False if the old call reads something that has no one counterpart now."""
         for other in source.all_input_nodes:
             if other not in mapping and other not in self.lowered.sizes:
                 if other not in self.builder.inputs or torch.is_tensor(self.old_values[other]):
-                    return None
+                    return False
                 mapping[other] = self.builder.inputs[other]
-        return mapping
+        return [*map(mapping.get, olds)] == news[: len(olds)]
 
     def _with_strides(self, node: Node, source: fx.Node, mapping: _Operands) -> _Operands | None:
         """Operands that the old call can take. `None` if another spelling is better."""
@@ -157,7 +155,11 @@ class CallEmitter:
         new = builder.copied(source, (sized | mapping if sized else mapping).__getitem__)
         if node.rules and new.kwargs.get("dim_order") is not None:
             new.update_kwarg("dim_order", list(range(len(node.type.shape))))
-        is_alike = is_untouched or (not node.rules and self._are_alike(mapping))
+        is_alike = not node.rules
+        for old, operand in () if is_untouched else mapping.items():
+            now, before = builder.values.get(operand), self.old_values.get(old)
+            # The old fake value describes the result, strides included, only of such operands.
+            is_alike = is_alike and (now is before or fakes.same_place(now, before))
         keeps_value = is_alike or not self._evaluated(new, node, source)
         if keeps_value and not is_alike:
             builder.strides.stale.add(new)
@@ -185,11 +187,6 @@ class CallEmitter:
             self.builder.values[new] = self.old_values.get(source)
             return False
         return True
-
-    def _are_alike(self, mapping: _Operands) -> bool:
-        """Whether the old fake value still describes the result, strides included."""
-        news = map(self.builder.values.get, mapping.values())
-        return all(map(fakes.same_place, news, map(self.old_values.get, mapping)))
 
     def _built(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
         if not self.is_edge:

@@ -1,7 +1,5 @@
 """One graph's figures for the report, before and after."""
 
-from collections.abc import Iterable
-
 from torch import fx
 
 from rewrite_engine.ir.terms import OPAQUE, Graph
@@ -13,8 +11,6 @@ from ..lower.lowering import Lowered
 from .emitting import Emitted
 from .moved import Meter, permutes
 
-_LEAVES = ("placeholder", "get_attr")
-
 
 def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> None:
     """`graph` is what was extracted from `lowered`, and `emitted` what was written for it."""
@@ -24,10 +20,9 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> N
         census.permuted_bytes += sum(sizes.values())
     report.before.nodes += len(old.nodes)
     report.after.nodes += len(emitted.graph.nodes)
-    inputs = _inputs(lowered, lowered.graph, enumerate(lowered.sources))
-    report.before.moved_bytes += Meter(old, lowered).total(old.nodes, inputs)
-    inputs = _inputs(lowered, graph, emitted.nodes.items())
-    report.after.moved_bytes += Meter(emitted, lowered).total(emitted.graph.nodes, inputs)
+    places = enumerate(lowered.sources)
+    report.before.moved_bytes += Meter(old, lowered).total(old.nodes, lowered.graph, places)
+    report.after.moved_bytes += emitted.moved_bytes
     causes = Causes(graph, Context(lowered.dialect.rules, lowered.dialect), "permute")
     for index, size in left.items():
         node = graph.nodes[index]
@@ -42,18 +37,6 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> N
                 _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
             )
         )
-
-
-def _inputs(lowered: Lowered, graph: Graph, nodes: Iterable[tuple[int, fx.Node]]) -> list[fx.Node]:
-    """Where the caller's data comes in: at the inputs, and in memory that is written."""
-    written = lowered.effects.written
-    return [
-        fx_node
-        for index, fx_node in nodes
-        if fx_node.op in _LEAVES
-        or (written and lowered.sources[graph.nodes[index].origin] in written)
-        if not graph.nodes[index].type.constant
-    ]
 
 
 def _obstacle(permute: fx.Node, lowered: Lowered) -> str:

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
@@ -12,13 +11,16 @@ from rewrite_engine.ir.terms import Graph, Node
 
 from ..lower.boundary import Boundary
 from ..lower.lowering import Lowered
-from ..ops.calls import Call, Observed, nodes_in
+from ..ops.calls import nodes_in
 from . import objections, provenance
 from .assertions import assert_assumptions
 from .builder import Builder, Objection
 from .calls import CallEmitter
 from .folding import Folding
+from .moved import Meter
 from .outputs import finish_outputs
+
+_FREED = ("free_input", "free_output")
 
 
 @dataclass
@@ -45,9 +47,7 @@ class Emitted:
     """The old nodes of weights that were read before, and are not now."""
     input_orders: dict[fx.Node, tuple[int, ...]] = field(default_factory=dict)
     output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    values: dict[fx.Node, Any] = field(default_factory=dict)
-    calls: dict[fx.Node, Call] = field(default_factory=dict)
-    observed: dict[fx.Node, Observed] = field(default_factory=dict)
+    moved_bytes: int = 0
     objections: list[Objection] = field(default_factory=list)
     """If there are any, the graph has the right values but must not be used."""
 
@@ -64,13 +64,17 @@ def emit(
         result = _Emitter(graph, builder, boundary, folding).run()
         objections.check_aliased_inputs(builder)
         objections.check_copies(builder, graph, gain)
-    result.values, result.calls, result.observed = builder.values, builder.calls, builder.observed
+    result.moved_bytes = Meter(builder, lowered).total(
+        result.graph.nodes, graph, result.nodes.items()
+    )
     result.objections = builder.objections
     result.graph.set_codegen(copy.copy(lowered.annotated.module.graph._codegen))
     if not lowered.annotated.sizes_are_guessed:
         for new, value in builder.values.items():
             if isinstance(value, (FakeTensor, torch.Tensor, torch.SymInt, list, tuple)):
                 new.meta["val"] = value
+    # Its helpers refer back to it, so its tables would be left for the collector to walk.
+    vars(builder).clear()
     return result
 
 
@@ -116,36 +120,36 @@ class _Emitter:
             self._check_types(source, new)
         if lowered.annotated.sizes_are_guessed:
             assert_assumptions(self.builder)
+        emitted, values, folding = result.nodes, self.builder.values, self.folding
         for index, node in enumerate(self.graph.nodes):
-            if index not in self.folding.skipped:
-                result.nodes[index] = self._node(index, node)
+            source = lowered.sources[node.origin]
+            if index in folding.tensors:
+                emitted[index] = self._constant(index, node)
+            elif index in folding.skipped:
+                continue
+            elif node.op.name in _FREED:
+                emitted[index] = self._freed(node, source)
+            elif node.rules or source.op not in ("placeholder", "get_attr"):
+                first, operands = len(values), [*map(emitted.__getitem__, node.inputs)]
+                new = emitted[index] = self.calls.emit(node, source, operands)
+                if len(values) > first + 1:
+                    self._describe_helpers(first, source)
+                if self.checks and node.op.name == lowered.graph.nodes[node.origin].op.name:
+                    self._check_types(source, new)
+            else:
+                emitted[index] = result.inputs.get(source) or self._leaf(source)
+                if self.checks:
+                    self._check_types(source, emitted[index])
         self._outputs()
         self._drop_unread_weights()
         return result
 
-    def _node(self, index: int, node: Node) -> fx.Node:
-        source = self.lowered.sources[node.origin]
-        if index in self.folding.tensors:
-            return self._constant(index, node)
-        if node.op.name == "free_input":
-            have, wanted = self.result.input_orders[source], node.op.params["order"]
-            new, dims = self.result.inputs[source], tuple(map(have.index, wanted))
-            return new if have == wanted else self.builder.permute(new, dims)
-        if source.op == "placeholder" and not (node.rules or node.inputs):
-            return self.result.inputs[source]
-        operands = [*map(self.result.nodes.__getitem__, node.inputs)]
+    def _freed(self, node: Node, source: fx.Node) -> fx.Node:
         if node.op.name == "free_output":
-            return operands[0]
-        first = len(self.builder.values)
-        if node.rules or source.op != "get_attr":
-            new = self.calls.emit(node, operands)
-        else:
-            new = self._leaf(source)
-        if len(self.builder.values) > first + 1:
-            self._describe_helpers(first, source)
-        if self.checks and node.op.name == self.lowered.graph.nodes[node.origin].op.name:
-            self._check_types(source, new)
-        return new
+            return self.result.nodes[node.inputs[0]]
+        have, wanted = self.result.input_orders[source], node.op.params["order"]
+        new, dims = self.result.inputs[source], tuple(map(have.index, wanted))
+        return new if have == wanted else self.builder.permute(new, dims)
 
     def _leaf(self, source: fx.Node) -> fx.Node:
         builder, order = self.builder, self.result.input_orders.get(source)

@@ -16,6 +16,8 @@ from ..lower.lowering import Lowered
 from ..ops import fakes, schemas, spelling
 from ..ops.calls import Described
 
+_LEAVES = ("placeholder", "get_attr")
+
 
 def permutes(graph: Graph) -> dict[int, int]:
     """The bytes of each permute that depends on an input, by position."""
@@ -27,15 +29,25 @@ class Meter:
     def __init__(self, graph: Described, lowered: Lowered) -> None:
         """`graph` is the one that was lowered, or one that is written for it."""
         self.values, self.calls = graph.values, graph.calls
-        self.hints = lowered.annotated.hints
+        self.lowered, self.hints = lowered, lowered.annotated.hints
         self.movers = _members(lowered.dialect.rules, "moves_data")
         self.may_be_idle = _members(lowered.dialect.rules, "moves_unless_idle")
         names = {id(op): _meaning(schemas.name_of(op))[0] for op in lowered.annotated.by_op}
         self._computing = {op for op, name in names.items() if name not in self.movers}
 
-    def total(self, nodes: Iterable[fx.Node], inputs: Iterable[fx.Node]) -> int:
-        """Of those of `nodes` that depend on one of `inputs`."""
-        total, live, calls = 0, set(inputs), self.calls
+    def total(
+        self, nodes: Iterable[fx.Node], graph: Graph, places: Iterable[tuple[int, fx.Node]]
+    ) -> int:
+        """Of the `nodes` that depend on the caller's data. `places` gives their positions."""
+        # That comes in at the inputs, and in memory that is written.
+        sources, written = self.lowered.sources, self.lowered.effects.written
+        live = {
+            node
+            for index, node in places
+            if not (own := graph.nodes[index]).type.constant
+            if node.op in _LEAVES or (written and sources[own.origin] in written)
+        }
+        total, calls = 0, self.calls
         for node in nodes:
             if not live.isdisjoint(node._input_nodes) or node in live:
                 live.add(node)
@@ -57,7 +69,11 @@ class Meter:
                     break
             else:
                 return 0
-            if name == "view" and fakes.is_contiguous(operand):
+            if (
+                name == "view"
+                and not operand._has_symbolic_sizes_strides
+                and operand.is_contiguous()
+            ):
                 return 0
             if name in ("_to_copy", "view") and result.dtype != operand.dtype:
                 return 0

@@ -1,7 +1,7 @@
 """Which of a node's metadata still holds after rewriting."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 
 from torch import fx
 
@@ -17,36 +17,29 @@ _MUTABLE = {dict, list}
 """Later passes write into these, and the caller's graph must not see that."""
 
 
-def _call_of(node: fx.Node) -> Hashable:
-    sources, function = node.meta.get("source_fn_stack"), node.meta.get("torch_fn")
-    if not sources and not function:
-        return node
-    modules = node.meta.get("nn_module_stack") or [None]
-    return next(reversed(modules)), sources[-1][0] if sources else None, function and function[0]
-
-
 def broken_calls(graph: Graph, lowered: Lowered, folded: Collection[int]) -> set[int]:
     """The lowered nodes of each call that became several nodes, and has since been changed."""
     members = defaultdict(list)
     for origin, source in enumerate(lowered.sources):
-        if source.op.startswith("call"):
-            members[_call_of(source)].append(origin)
-    kept = {n.origin: n for i, n in enumerate(graph.nodes) if not n.rules and i not in folded}
+        meta = source.meta
+        sources, function = meta.get("source_fn_stack"), meta.get("torch_fn")
+        if (sources or function) and source.op not in ("placeholder", "get_attr"):
+            module = next(reversed(meta.get("nn_module_stack") or [None]))
+            members[module, sources[-1][0] if sources else None, function and function[0]].append(
+                origin
+            )
+    nodes, olds = graph.nodes, lowered.graph.nodes
+    kept = {n.origin: n for i, n in enumerate(nodes) if not n.rules and i not in folded}
 
-    def is_intact(origin: int, own: set[int]) -> bool:
-        if origin not in kept:
-            return False
-        now = map(graph.nodes.__getitem__, kept[origin].inputs)
-        pairs = zip(lowered.graph.nodes[origin].inputs, now, strict=True)
-        return all(old not in own or (old == new.origin and not new.rules) for old, new in pairs)
+    def is_intact(own: set[int]) -> bool:
+        for origin in own:
+            for old, new in zip(olds[origin].inputs, kept[origin].inputs):  # noqa: B905
+                if old in own and (nodes[new].origin != old or nodes[new].rules):
+                    return False
+        return True
 
-    broken: set[int] = set()
-    for origins in members.values():
-        if len(origins) > 1:
-            own = set(origins)
-            if not all(is_intact(origin, own) for origin in origins):
-                broken |= own
-    return broken
+    groups = [set(origins) for origins in members.values() if len(origins) > 1]
+    return set().union(*(own for own in groups if not (own <= kept.keys() and is_intact(own))))
 
 
 def inherit(new: fx.Node, source: fx.Node, keeps_value: bool, is_broken: bool = False) -> None:

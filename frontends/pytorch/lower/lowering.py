@@ -1,7 +1,7 @@
 """From an FX graph to the engine's terms."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,7 @@ from .strides import Strides
 from .terms import NoTerm, Terms
 
 _SIZE_QUERIES = {"size", "dim", "numel", "shape", "ndim", "sym_size", "sym_numel"}
+_NONE: list[fx.Node] = []
 _SIZES = (int, torch.SymInt, tuple)
 
 
@@ -80,18 +81,16 @@ class _Lowering:
         dialect = TorchDialect(rules, self.symbols, fakes.mode_of(self.values.values()))
         kinds = {type(node.target) for node in annotated.calls}
         is_edge = any(kind.__module__.startswith("executorch.") for kind in kinds)
-        strides = Strides(annotated, rules.families, self.symbols, self._takes_any_strides)
+        inputs = {*annotated.placeholders}.difference(annotated.stored, boundary.free_inputs)
+        strides = Strides(
+            annotated, rules.families, self.symbols, () if boundary.is_guarded else inputs
+        )
         has_gradients = not is_edge and _may_train(annotated, boundary)
         self.result = Lowered(annotated, dialect, is_edge, strides, has_gradients, dict(held))
-        self.terms = Terms(dialect, self.values, self.result.sizes)
-        self.types: dict[Hashable, Type] = {}
-        """By the fingerprints of values."""
+        self.terms = Terms(annotated, dialect, self.result.sizes)
+        self.stored_types: dict[Type, Type] = {}
         self.index: dict[fx.Node, int] = {}
-        self.last_pinned: list[int] = []
-
-    def _takes_any_strides(self, leaf: fx.Node) -> bool:
-        is_input = leaf.op == "placeholder" and leaf not in self.annotated.stored
-        return is_input and not self.boundary.is_guarded and leaf not in self.boundary.free_inputs
+        self.last_pinned: tuple[int, ...] = ()
 
     def _is_plain_view(self, node: fx.Node, call: Call) -> bool:
         """An `as_strided` that takes a contiguous tensor whole, as pooling to one pixel leaves."""
@@ -132,9 +131,7 @@ class _Lowering:
         result.effects.pinned.update(set(checks) - attached)
         left_out = {*result.sizes, *attached, *guards}
         calls = graph.calls | result.effects.functional | views
-        for node in nodes[:-1]:
-            if node not in left_out:
-                self.index[node] = self._lower(node, calls.get(node))
+        self._lower([node for node in nodes[:-1] if node not in left_out], calls)
         result.outputs = nodes_in(nodes[-1].args)
         roots = [
             self._free_output(slot, node)
@@ -187,76 +184,80 @@ class _Lowering:
         self.result.checks[subject].append(check)
         return True
 
-    def _add(
-        self, source: fx.Node, op: Op, operands: list[fx.Node], type: Type, *after: int
-    ) -> int:
-        result = self.result
-        index = len(result.sources)
-        inputs = (*map(self.index.__getitem__, operands), *after)
-        result.graph.nodes.append(Node(op, inputs, type, index, (), index))
-        result.sources.append(source)
-        result.operands.append(operands)
-        self.terms.note(source, type)
-        return index
-
-    def _lower(self, node: fx.Node, call: Call | None) -> int:
-        type = self._type(node)
-        if call is None and node.op in ("placeholder", "get_attr"):
-            return self._leaf(node, type)
-        is_pinned = node in self.result.effects.pinned
-        is_open = not is_pinned and type is not UNKNOWN and node not in self.result.held
-        if is_open and (call or is_item(node, self.values)):
-            try:
-                op, operands, type = self.terms.of(node, call, type)
-            except NoTerm:
-                pass
-            else:
-                return self._add(node, op, operands, type)
-        op = Op(self._name(node), {}, OPAQUE, (node.name,))
-        operands = [source for source in node.all_input_nodes if source not in self.result.sizes]
-        # Each pinned node reads the one before it, which keeps them all, and in order.
-        index = self._add(node, op, operands, type, *(self.last_pinned if is_pinned else ()))
-        if is_pinned:
-            self.last_pinned = [index]
-        return index
+    def _lower(self, nodes: list[fx.Node], calls: Mapping[fx.Node, Call]) -> None:
+        result, terms, index = self.result, self.terms, self.index
+        pinned, lowered = result.effects.pinned, result.graph.nodes
+        closed = pinned.union(result.held)
+        for position, (node, type) in enumerate(zip(nodes, self._types(nodes), strict=True)):
+            op, call, operands = None, calls.get(node), _NONE
+            if call or is_item(node, self.values):
+                if type is not UNKNOWN and node not in closed:
+                    try:  # noqa: SIM105 (`suppress` is slow)
+                        op, operands, type = terms.of(node, call, type)
+                    except NoTerm:
+                        pass
+            elif node.op in ("placeholder", "get_attr"):
+                op, type = self._leaf(node, type)
+            if op is None:
+                op = Op(self._name(node), {}, OPAQUE, (node.name,))
+                operands = [other for other in node._input_nodes if other not in result.sizes]
+            inputs = tuple(map(index.__getitem__, operands)) if operands else ()
+            if node in pinned:
+                # Each pinned node reads the one before it, which keeps them all, and in order.
+                inputs, self.last_pinned = inputs + self.last_pinned, (position,)
+            lowered.append(Node(op, inputs, type, position, (), position))
+            result.operands.append(operands)
+            index[node], terms.types[node] = position, type
+            if type.dtype:
+                terms.outlines[node] = b"%d" % (2 * len(type.shape) + type.constant)
+        result.sources += nodes
 
     def _name(self, node: fx.Node) -> str:
         if call := self.annotated.calls.get(node):
             return spelling.term_name(call.op)
         return str(getattr(node.target, "__name__", node.target))
 
-    def _type(self, node: fx.Node) -> Type:
-        value = self.values.get(node)
-        if (type := self.types.get(key := fakes.fingerprint(value))) is None:
-            type = self.symbols.type(value)
-            # A runtime's kernels need the dim orders of their operands to agree.
-            tensors = tensors_in(value) if self.result.is_edge and type is not UNKNOWN else ()
-            type = type if all(map(fakes.has_default_dim_order, tensors)) else UNKNOWN
-            if key is not None:
-                self.types[key] = type
-        order: Any = node.kwargs.get("dim_order") if self.result.is_edge else None
-        return UNKNOWN if order and sorted(order) != list(order) else type
+    def _types(self, nodes: list[fx.Node]) -> Iterable[Type]:
+        values = [*map(self.values.get, nodes)]
+        keys = [key or id(value) for value in values for key in [fakes.fingerprint(value)]]
+        known = {
+            key: self._type(value) for key, value in dict(zip(keys, values, strict=True)).items()
+        }
+        types = dict(zip(nodes, map(known.__getitem__, keys), strict=True))
+        for node in self.annotated.calls_of(lambda op: "dim_order" in schemas.kinds(op)):
+            order: Any = node.kwargs.get("dim_order") or ()
+            if self.result.is_edge and sorted(order) != list(order):
+                types[node] = UNKNOWN
+        return map(types.__getitem__, nodes)
 
-    def _leaf(self, node: fx.Node, type: Type) -> int:
-        tensor = self.annotated.stored.get(node)
-        is_changing = node in self.result.effects.written or node in self.boundary.changing
-        if node in self.boundary.free_inputs:
+    def _type(self, value: Any) -> Type:
+        type = self.symbols.type(value)
+        # A runtime's kernels need the dim orders of their operands to agree.
+        tensors = tensors_in(value) if self.result.is_edge and type is not UNKNOWN else ()
+        return type if all(map(fakes.has_default_dim_order, tensors)) else UNKNOWN
+
+    def _leaf(self, node: fx.Node, type: Type) -> tuple[Op, Type]:
+        tensor, boundary = self.annotated.stored.get(node), self.boundary
+        is_changing = node in self.result.effects.written or node in boundary.changing
+        if node in boundary.free_inputs:
             if not type.dtype or is_changing or node in self.result.effects.exposed:
                 raise ModelError(
                     f"input `{node.name}` is no plain, read-only tensor: its layout is fixed"
                 )
-            op = Op("free_input", {"order": tuple(range(len(type.shape)))}, "", (node.name,))
-            return self._add(node, op, [], type)
-        if node in self.boundary.variables:
+            return Op(
+                "free_input", {"order": tuple(range(len(type.shape)))}, "", (node.name,)
+            ), type
+        if node in boundary.variables:
             # Delegates know a quantised weight by its being constant. It is not folded either way.
             is_weight = not is_changing and all(map(self._dequantises, node.users))
             type = type._replace(constant=is_weight and type != UNKNOWN)
-        elif tensor is not None and is_plain_tensor(tensor) and type.dtype and not is_changing:
-            is_final = self.boundary.folds_constants or node in self.annotated.literals
-            number = _number(tensor) if is_final else None
+        elif tensor is not None and type.dtype and not is_changing and is_plain_tensor(tensor):
+            is_final = boundary.folds_constants or node in self.annotated.literals
+            number = _number(tensor) if is_final and not type.shape else None
             type = record(Type, (*type[:3], True, (), number, True))
-        name = "weight" if tensor is not None else "input"
-        return self._add(node, Op(name, {}, OPAQUE, (node.op, node.target)), [], type)
+            if number is None:
+                type = self.stored_types.setdefault(type, type)
+        return Op("input" if tensor is None else "weight", {}, OPAQUE, (node.op, node.target)), type
 
     def _dequantises(self, node: fx.Node) -> bool:
         call = self.annotated.calls.get(node)
@@ -269,9 +270,14 @@ class _Lowering:
                 f"output `{node.name}` is no plain, read-only tensor: its layout is fixed"
             )
         params = {"self": OPERAND, "order": tuple(range(len(type.shape)))}
-        return self._add(
-            node, Op("free_output", params, "", (slot,)), [node], type._replace(constant=False)
+        op, nodes = Op("free_output", params, "", (slot,)), self.result.graph.nodes
+        position = len(nodes)
+        nodes.append(
+            Node(op, (self.index[node],), type._replace(constant=False), position, (), position)
         )
+        self.result.sources.append(node)
+        self.result.operands.append([node])
+        return position
 
 
 def _may_train(annotated: Annotated, boundary: Boundary) -> bool:

@@ -55,16 +55,16 @@ class Strides:
         graph: Described,
         families: Mapping[str, Collection[str]],
         symbols: Symbols,
-        is_free: Callable[[fx.Node], bool],
+        free: Collection[fx.Node],
     ) -> None:
-        """`is_free` tells the inputs that may arrive with any strides."""
+        """The `free` inputs may arrive with any strides."""
         self.graph, self.symbols = graph, symbols
         self._always_contiguous = families["always_contiguous"]
         self._ordered_like_operand = families["ordered_like_operand"]
         self._unless_image = families["contiguous_unless_image"]
         self._images = families["contiguous_or_channels_last"]
         self._keeps_gaps = families["keeps_gaps"]
-        self._is_free = is_free
+        self._free = free
         self._is_copy = False
         self._names: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         self._facts: dict[fx.Node, Facts] = {}
@@ -77,7 +77,7 @@ class Strides:
     def for_copy(self, graph: Described, untouched: Mapping[fx.Node, fx.Node]) -> "Strides":
         """For a graph that is being written, whose `untouched` nodes are nodes of this one."""
         other = copy.copy(self)
-        other.graph, other._facts, other.stale, other._is_free = graph, {}, set(), lambda _: False
+        other.graph, other._facts, other.stale, other._free = graph, {}, set(), ()
         other._is_copy = True
         other._inherited = lambda node: self[untouched[node]] if node in untouched else None
         return other
@@ -158,7 +158,7 @@ class Strides:
         if not all(map(fakes.is_strided, tensors_in(value))):
             return self._unknown(node, operands)
         if not node.op.startswith("call"):
-            return self._named(node, node, True) if self._is_free(node) else self._fixed(node)
+            return self._named(node, node, True) if node in self._free else self._fixed(node)
         if is_item(node, self.graph.values) and operands:
             whole = self._facts[operands[0]]
             return self._following(node, operands, whole.is_known, whole.is_dense)

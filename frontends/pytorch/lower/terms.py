@@ -1,32 +1,30 @@
 """From one call of an FX graph to a term. Calls that are written alike are worked out once."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from math import prod
 from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.ir.sizes import product
-from rewrite_engine.ir.terms import INTEGERS, Op, Term, Type, Value
+from rewrite_engine.ir.sizes import Shape
+from rewrite_engine.ir.terms import INTEGERS, Op, Term, Type, Value, unary_op
 from rewrite_engine.language.matching import MEANINGFUL
 
 from ..ops import schemas, spelling
-from ..ops.calls import Call, map_arg
+from ..ops.calls import Annotated, Call, map_arg
 from ..ops.dialect import TorchDialect, plain
 from ..ops.symbols import UNKNOWN
 
 _INPUT_META, _OUTPUT_META = "input_qparams", "output_qparams"
-_READ_TYPES = ("permute", "view", "clone", "_to_copy", "expand")
+_READ_TYPES = ("view", "clone", "_to_copy", "expand")
 _LITERALS = (bool, int, float, complex, str, type(None))
 _LITERALS_OF_TORCH = (torch.device, torch.layout, torch.memory_format, torch.dtype)
 _STRIDELESS_FORMATS = (None, torch.contiguous_format, torch.preserve_format)
 _KNOWN_NAMESPACES = ("aten", "channels_last", "dim_order_ops", "quantized_decomposed")
-
-_Known = tuple[Op, Type | None, bool]
-"""A call's op, its type unless that is its value's own, and whether equal calls stay apart."""
 
 
 class NoTerm(Exception):
@@ -42,44 +40,47 @@ class _Operand(Value):
 
 
 class Terms:
-    def __init__(
-        self, dialect: TorchDialect, values: Mapping[fx.Node, Any], sizes: Mapping[fx.Node, Any]
-    ) -> None:
-        self.dialect, self.values, self.sizes = dialect, values, sizes
+    def __init__(self, graph: Annotated, dialect: TorchDialect, sizes: Mapping[fx.Node, Any]):
+        self.values, self.dialect, self.sizes = graph.values, dialect, sizes
         self.types: dict[fx.Node, Type] = {}
         """Those of the nodes that have been lowered."""
-        self._outlines: dict[fx.Node, bytes] = defaultdict(bytes)
-        self._known: dict[Hashable, _Known] = {}
-
-    def note(self, node: fx.Node, type: Type) -> None:
-        self.types[node] = type
-        if type.dtype:
-            # All that most ops' terms take from an operand, as something that no literal is.
-            self._outlines[node] = b"%d" % (2 * len(type.shape) + type.constant)
+        self.outlines: dict[fx.Node, bytes] = defaultdict(bytes)
+        """All that most ops' terms take from those types, as something that no literal is."""
+        self._views = graph.calls_of(_is_view)
+        self._apart = graph.calls_of(_is_apart)
+        self._known: dict[Hashable, tuple[Op, Type | None]] = {}
+        """A call's op, and its type unless that is its value's own."""
 
     def of(self, node: fx.Node, call: Call | None, type: Type) -> tuple[Op, list[fx.Node], Type]:
         """A node's op, operands and type. Without a call, it takes one of several results."""
         meta = node.meta
         notes = _notes(meta) if call and (_INPUT_META in meta or _OUTPUT_META in meta) else ()
+        if node in self._apart:
+            notes += (node.name,)
+        if node in self._views and len(operands := [*node._input_nodes]) == 1:
+            before = self.types.get(operands[0], UNKNOWN)
+            if before.dtype and not before.constant and prod(before.shape) == prod(type.shape):
+                return unary_op("view", "size", type.shape, notes), operands, type
         written = (call.args, call.kwargs) if call and call.kwargs else (call or node).args
-        operands: list[fx.Node] = []
+        operands = []
         map_arg(written, operands.append)
         # Unlike `==`, `repr` parts 1, 1.0 and True.
-        text = repr(map_arg(written, self._outlines.__getitem__))
-        key: Hashable = (by_rank := (call and id(call.op), text, len(type.shape), not type.items))
-        if (known := self._known.get(key)) is None:
-            known = self._known.get(key := (by_rank, type, *map(self.types.get, operands)))
-        if known is None:
+        text = repr(map_arg(written, self.outlines.__getitem__))
+        by_rank = call and id(call.op), text, len(type.shape), not type.items
+        if known := self._known.get(by_rank):
+            if known[0].name == "permute":
+                _check_conversion(known[0], self.types[operands[0]].shape, type.shape, node)
+        elif not (known := self._known.get(key := (by_rank, type, *map(self.types.get, operands)))):
             term: Any = self._term(node, call, type) if call else self._item(node, type)
             is_general = call and term.type is type and _needs_only_ranks(call, term)
-            known = term.op, None if is_general else term.type, bool(call and _is_apart(call.op))
+            known = term.op, None if is_general else term.type
             given, operands = operands, [operand.node for operand in term.operands]
             # Only then are another call's operands sure to be its nodes, in their order.
             if operands == given and len(set(given)) == len(given):
                 self._known[by_rank if is_general else key] = known
-        op, known_type, is_apart = known
-        if notes or is_apart:
-            op = Op(op.name, op.params, op.variant, notes + (node.name,) * is_apart)
+        op, known_type = known
+        if notes:
+            op = Op(op.name, op.params, op.variant, notes)
         return op, operands, known_type or type
 
     def _item(self, node: fx.Node, type: Type) -> Term:
@@ -99,7 +100,7 @@ class Terms:
         }
         term = spelling.normal_term(call.op, arguments, type)
         if term.op.name in ("permute", "view"):
-            _check_conversion(term, node)
+            _check_conversion(term.op, term.operands[0].shape, term.shape, node)
         return self.dialect.normalised(term)
 
     def _argument(self, value: Any) -> Any:
@@ -122,8 +123,15 @@ class Terms:
 
 
 def _needs_only_ranks(call: Call, term: Term) -> bool:
-    is_of_tensors = all(value.dtype for value in (term, *term.operands))
-    return is_of_tensors and spelling.term_name(call.op) not in _READ_TYPES
+    # Whether a conversion of a constant is one depends on its shape.
+    is_plain = all(value.dtype for value in (term, *term.operands)) and not (
+        term.name == "permute" and term.operands[0].constant
+    )
+    return is_plain and spelling.term_name(call.op) not in _READ_TYPES
+
+
+def _is_view(op: OpOverload) -> bool:
+    return spelling.term_name(op) == "view" and schemas.variant_of(op) != "dtype"
 
 
 def _notes(meta: Mapping[str, Any]) -> tuple[Hashable, ...]:
@@ -134,19 +142,17 @@ def _notes(meta: Mapping[str, Any]) -> tuple[Hashable, ...]:
     return tuple([(MEANINGFUL, key, text) for key, text in texts.items()])
 
 
-@functools.cache
-def _is_apart(op: Any) -> bool:
+def _is_apart(op: OpOverload) -> bool:
     """A dequantise belongs to its reader's group; a custom op may be random without saying so."""
     return op.namespace not in _KNOWN_NAMESPACES or "quantize" in schemas.name_of(op)
 
 
-def _check_conversion(term: Term, node: fx.Node) -> None:
+def _check_conversion(op: Op, before: Shape, after: Shape, node: fx.Node) -> None:
     """Stale metadata would make sound rules unsound."""
-    before, after = term.operands[0].shape, term.shape
-    if (dims := term.op.params.get("dims")) is None:
-        if product(before) == product(after):
+    if (dims := op.params.get("dims")) is None:
+        if prod(before) == prod(after):
             return
-    elif sorted(dims) != list(range(len(before))):
+    elif sorted(dims) != [*range(len(before))]:
         raise ModelError(f"node `{node.name}` permutes a tensor of shape {before} wrongly")
     elif tuple([before[axis] for axis in dims]) == after:
         return

@@ -131,7 +131,12 @@ def is_made_by_tool(name: object) -> bool:
 
 def source_line(node: fx.Node) -> str:
     """The innermost frame of the user's code, as "file:line: code"."""
-    lines = (node.meta.get("stack_trace") or "").strip().splitlines()
+    return _innermost_line(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=256)
+def _innermost_line(trace: str) -> str:
+    lines = trace.strip().splitlines()
     frames = [i for i, line in enumerate(lines) if line.strip().startswith('File "')]
     own = [i for i in frames if "/torch/" not in lines[i].replace("\\", "/")] or frames
     if not own:

@@ -1,4 +1,4 @@
-"""Fake results, remembered. Torch's own cache takes ten times as long to answer."""
+"""Fake results without the fake mode, whose own cache takes ten times as long to answer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,17 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
+from rewrite_engine.ir.terms import INTEGERS
+
 from . import fakes
 from .dialect import TorchDialect
 from .natures import aliased_arguments
+from .symbols import is_plain_tensor
+
+aten = torch.ops.aten
 
 _LITERALS = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
+_CONVERSIONS = {aten.permute.default, aten.view.default, aten.reshape.default}
 
 
 class _Unusual(Exception):
@@ -21,13 +27,17 @@ class _Unusual(Exception):
 
 
 class FakeMemo:
-    """For ATen ops that make one new tensor of a fixed size."""
+    """For conversions, and ATen ops that make one new tensor, of fixed sizes."""
 
     def __init__(self, dialect: TorchDialect) -> None:
         self._dialect = dialect
         self._known: dict[tuple[OpOverload, str], Any] = {}
 
     def result(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
+        if op in _CONVERSIONS and not kwargs and _is_ordinary(args[0]):
+            # A view of fixed sizes may lie in a storage whose size is not.
+            sizes = args[0].untyped_storage().nbytes(), *args[1]
+            return self._converted(op, *args) if INTEGERS.issuperset(map(type, sizes)) else run()
         if not isinstance(op, OpOverload) or op.namespace != "aten" or aliased_arguments(op):
             return run()
         try:
@@ -35,24 +45,31 @@ class FakeMemo:
         except _Unusual:
             return run()
         if (known := self._known.get(key)) is not None:
-            mode, (shape, strides, dtype, device) = known
-            blank = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-            return FakeTensor(mode, blank, device)
+            shape, strides, dtype, device = known
+            blank = torch.empty_strided(shape, strides, dtype=dtype, device=fakes.META)
+            return self._dialect.blanks.around(blank, device)
         result = run()
         if _is_ordinary(result) and not result.storage_offset():
             operands = map(fakes.storage_of, pytree.tree_leaves((args, kwargs)))
             if fakes.storage_of(result) not in operands:
-                self._known[key] = result.fake_mode, _described(result)
+                self._known[key] = _described(result)
         return result
+
+    def _converted(self, op: OpOverload, fake: FakeTensor, sizes: Any) -> torch.Tensor:
+        """By the kernel that real tensors have, on a meta tensor in the fake's own storage."""
+        meta = torch.empty(0, dtype=fake.dtype, device=fakes.META)
+        meta.set_(fake.untyped_storage(), fake.storage_offset(), fake.shape, fake.stride())
+        result = op(meta, sizes)
+        is_tracked = fake.requires_grad and result._base is meta
+        return self._dialect.blanks.around(result, fake.fake_device, is_tracked)
 
 
 def _is_ordinary(value: Any) -> bool:
     return (
-        type(value) is FakeTensor
+        is_plain_tensor(value)
+        and type(value) is FakeTensor
         and value.constant is None
-        and not (value._has_symbolic_sizes_strides or value.is_conj() or value.is_neg())
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized)
+        and not value._has_symbolic_sizes_strides
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import _len_torch_dispatch_stack_pre_dispatch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
@@ -45,7 +46,8 @@ def quiet() -> Iterator[None]:
 
 def for_real() -> contextlib.AbstractContextManager[Any]:
     """A compiler may call us from inside its own fake or tracing mode."""
-    return _disable_current_modes()
+    has_modes = torch._C._len_torch_dispatch_stack() or _len_torch_dispatch_stack_pre_dispatch()
+    return _disable_current_modes() if has_modes else contextlib.nullcontext()
 
 
 class Blanks:
@@ -66,13 +68,15 @@ class Blanks:
         with faking(self.mode):
             return torch.empty(shape, dtype=dtype, device=device)
 
-    def around(self, meta: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    def around(
+        self, meta: torch.Tensor, device: torch.device | str, is_tracked: bool = False
+    ) -> torch.Tensor:
         if device not in self._models:
             model = FakeTensor(self.mode, meta, torch.device(device))
             self._models[device] = model.fake_device, vars(model)
         place, state = self._models[device]
         fake = torch.Tensor._make_subclass(
-            FakeTensor, meta, False, dispatch_device=True, device_for_backend_keys=place
+            FakeTensor, meta, is_tracked, dispatch_device=True, device_for_backend_keys=place
         )
         self._guard(fake)
         fake.__dict__ = state.copy()
@@ -86,12 +90,12 @@ def fingerprint(value: Any) -> Hashable:
         return None if None in items else items
     if value._has_symbolic_sizes_strides or (value.dispatch_keys and value.is_mkldnn):
         return None
-    # The keys tell the layout, and whether it is nested, quantized or lazily conjugated.
-    keys = torch._C._dispatch_keys(value).raw_repr()
     try:
-        return keys, value.shape, value.stride(), value.dtype, value.fake_device
+        dtype = value.dtype
+        kind = value.is_sparse, value.is_neg(), dtype.is_complex and value.is_conj()
+        return value.shape, value.stride(), dtype, value.fake_device, *kind
     except RuntimeError:
-        return None  # It has no strides.
+        return None  # Nested and compressed tensors have no strides.
 
 
 def _is_equal(a: Any, b: Any) -> bool:
@@ -174,11 +178,14 @@ def same_place(a: Any, b: Any) -> bool:
     """The same offset and strides. Those of unit axes count: back ends read a format from them."""
     if a is b:
         return True
-    if not is_strided(a):
+    if not isinstance(a, torch.Tensor):
         return not isinstance(a, list | tuple) or all(map(same_place, a, b))
-    if not is_strided(b):
+    if not isinstance(b, torch.Tensor):
         return False
-    one, other = (a.storage_offset(), *a.stride()), (b.storage_offset(), *b.stride())
+    try:
+        one, other = (a.storage_offset(), *a.stride()), (b.storage_offset(), *b.stride())
+    except RuntimeError:
+        return not is_strided(a)
     if not (a._has_symbolic_sizes_strides or b._has_symbolic_sizes_strides):
         return one == other
     return len(one) == len(other) and all(map(_is_equal, one, other))

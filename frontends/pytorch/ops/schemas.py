@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.utils._python_dispatch import _disable_current_modes
 
 from rewrite_engine.ir.dialect import REQUIRED, Parameter
 from rewrite_engine.ir.terms import DType
+
+from .fakes import for_real
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
 _NAME = operator.attrgetter("name")
@@ -128,7 +129,7 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
 
 def _dtype_of(code: Any) -> DType:
     """A schema gives a default dtype as torch's number for it, which only its ops take."""
-    with _disable_current_modes():
+    with for_real():
         return DTYPES[torch.ops.aten.empty.memory_format([0], dtype=code, device="meta").dtype]
 
 
