@@ -64,6 +64,8 @@ class Builder:
         self.lowered = lowered
         self.dialect = lowered.dialect
         self.style = _style(lowered)
+        self.is_edge = self.style is Style.EDGE
+        """Every value of an edge graph is contiguous, so no call lacks the strides it needs."""
         self.graph = fx.Graph()
         self.values: dict[fx.Node, Any] = {}
         self.calls: dict[fx.Node, Call] = {}
@@ -162,7 +164,7 @@ class Builder:
 
     def evaluate(self, node: fx.Node, type: Type) -> None:
         """Works out the node's fake value, which has this type."""
-        if self.style is Style.EDGE and (type.dtype or type.items):
+        if self.is_edge and (type.dtype or type.items):
             self.values[node] = self.dialect.fake(type)
             return
         if node.target == GUARDS:
@@ -176,7 +178,7 @@ class Builder:
     ) -> fx.Node:
         """A call of `op`, whose arguments may hold new nodes and symbolic sizes."""
         arguments = {key: self.sized(value) for key, value in arguments.items()}
-        if self.style is Style.EDGE and op in (aten.clone.default, aten._to_copy.default):
+        if self.is_edge and op in (aten.clone.default, aten._to_copy.default):
             op, arguments = self._with_dim_order(op, arguments, type)
         args, kwargs = schemas.unbind(op, arguments)
         if self.style is Style.PYTHON and op in _METHODS:
@@ -203,11 +205,10 @@ class Builder:
             copying = getattr(schemas.packet(f"{name}_copy"), variant, None)
             if copying is not None and spelling.plain_name(f"{name}_copy") != name:
                 copying = None
-            is_edge = self.style is Style.EDGE
-            spelled = copying if copying and (is_edge or copying in self._seen) else op
+            spelled = copying if copying and (self.is_edge or copying in self._seen) else op
             if op is aten.permute.default and spelled not in self._seen:
                 spelled = next((s for s in self._seen if _is_other_permute(s)), spelled)
-            self._targets[op] = _edge_op(spelled) if is_edge else spelled
+            self._targets[op] = _edge_op(spelled) if self.is_edge else spelled
         return self._targets[op]
 
     def sized(self, value: Any) -> Any:
@@ -282,7 +283,7 @@ class Builder:
 
     def contiguous(self, node: fx.Node, old: fx.Node) -> fx.Node:
         """The same values, contiguous whichever strides the inputs have."""
-        if self.style is Style.EDGE or self.strides.is_contiguous(node):
+        if self.is_edge or self.strides.is_contiguous(node):
             return node
         if node not in self._contiguous:
             if self.style is Style.CORE:
@@ -339,7 +340,7 @@ class Builder:
         target, arguments = target_of(op), op.arguments(operands)
         if op.name == "view" and self.style in (Style.COMPOSITE, Style.PYTHON):
             target, arguments = aten.reshape.default, {"self": operands[0], "shape": type.shape}
-        elif op.name == "view" and self.style is Style.EDGE:
+        elif op.name == "view" and self.is_edge:
             arguments["size"] = _with_inferred_size(type.shape)
         new = self.call(target, arguments, type, name)
         if len(operands) == 1 and new.all_input_nodes == operands:

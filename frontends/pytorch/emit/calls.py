@@ -32,8 +32,7 @@ class CallEmitter:
         self.broken = provenance.broken_calls(graph, self.lowered, folded)
         self.functional = self.lowered.effects.functional
         self.users = graph.users() if self.functional else []
-        self.is_edge = builder.style is Style.EDGE
-        """Every value of an edge graph is contiguous, so no call lacks the strides it needs."""
+        self.is_edge = builder.is_edge
 
     def emit(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
         if (node.rules or source in self.functional) and not self._is_same_call(node, operands):

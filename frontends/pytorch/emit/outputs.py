@@ -9,7 +9,7 @@ from ..lower.boundary import Boundary
 from ..ops import fakes, schemas, spelling
 from ..ops.calls import Annotated, tensors_in
 from . import gradients
-from .builder import Builder, Style
+from .builder import Builder
 from .memory import Trail
 
 _SHARED = "it makes an output that shares memory, and must go on sharing it"
@@ -29,7 +29,7 @@ class _Outputs:
         self.slots, self.builder, self.boundary = slots, builder, boundary
         self.olds = builder.lowered.outputs
         tensors = [slot for slot, new in slots.items() if fakes.is_strided(builder.values[new])]
-        if builder.style is Style.EDGE:
+        if builder.is_edge:
             tensors = [slot for slot in tensors if builder.type_of(slots[slot]).dtype]
         self.before = {slot: builder.old_memory.trail(self.olds[slot]) for slot in tensors}
         self.after = {slot: builder.memory.trail(slots[slot]) for slot in tensors}
@@ -135,7 +135,7 @@ class _Outputs:
     def _apart(self, slot: int) -> fx.Node:
         """The output in new memory, copied where that costs least."""
         builder, trail = self.builder, self.after[slot]
-        if builder.style is Style.EDGE:
+        if builder.is_edge:
             return builder.edge_copy(self.slots[slot], slot in self.boundary.updates)
         old_value = builder.lowered.annotated.values[self.olds[slot]]
         keeps_expansion = fakes.is_expanded(old_value) and slot not in self.boundary.free_outputs
@@ -162,7 +162,7 @@ class _Outputs:
         builder, old = self.builder, self.olds[slot]
         if slot in self.boundary.free_outputs:
             return builder.contiguous(new, old)
-        if builder.style is Style.EDGE or builder.is_as_before(new, old):
+        if builder.is_edge or builder.is_as_before(new, old):
             return new
         # A view of an input has the same elements as before, and so the same strides.
         is_view = new is self.slots[slot] and not self.before[slot].home.op.startswith("call")

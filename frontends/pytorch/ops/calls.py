@@ -93,7 +93,9 @@ class Annotated:
             if node.op == "call_function":
                 args, kwargs = node.args, node.kwargs
                 if (op := ops.get(key := (node.target, len(args), *kwargs), ...)) is ...:
-                    op = ops[key] = schemas.fitting(node.target, args, kwargs)
+                    op = schemas.unwrap(node.target)
+                    fits = op and schemas.bind(schemas.parameters(op), args, kwargs) is not None
+                    op = ops[key] = op if fits else None
                 if op is not None:
                     self.calls[node] = Call(op, args, kwargs)
 

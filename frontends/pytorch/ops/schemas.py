@@ -153,12 +153,6 @@ def bind(
     return arguments if not kwargs or kwargs.keys() <= set([*arguments][len(args) :]) else None
 
 
-def fitting(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpOverload | None:
-    """The torch op behind a node's target, if there is one and it takes these arguments."""
-    op = unwrap(target)
-    return op if op and bind(parameters(op), args, kwargs) is not None else None
-
-
 def unbind(op: OpOverload, arguments: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call as export would write it: by position where it can be, less trailing defaults."""
     args, kwargs = [], {}
