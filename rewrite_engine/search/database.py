@@ -8,10 +8,11 @@ what is kept.
 
 import contextlib
 import itertools
+import json
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import IO, Any, NamedTuple
 
 from rewrite_engine.errors import RewriteError
@@ -30,10 +31,18 @@ class Ran(NamedTuple):
     changed: bool
     matches: dict[str, int]
     """By the name of the rule."""
+    size: int
+    rows: list[tuple[int, ...]]
 
 
 class Database:
-    scratch: IO[bytes]
+    """Commands wait for the next run, and then go in one file.
+
+    egglog reads rows in bulk only from a file. And it takes longer to get a command from Python,
+    as objects, than to carry it out.
+    """
+
+    files: contextlib.ExitStack
 
     def __init__(self) -> None:
         self._bindings = bindings_for(self)
@@ -41,10 +50,9 @@ class Database:
         self._egglog = self._bindings.EGraph()
         self._numbers: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         self._kept: set[str] = set()
-        self._met: set[str] = set()
         self._declared: dict[str, None] = {}
-        self._parsed: dict[str, list[Any]] = {}
-        self._pending: list[Any] = []
+        self._pending: list[str] = []
+        self._scratch: dict[str, IO[bytes]] = {}
 
     def number(self, key: Hashable) -> int:
         """The same in every search, so that a declaration made from it reads the same too."""
@@ -60,28 +68,23 @@ class Database:
         return True
 
     def queue(self, command: str) -> None:
-        self._pending += self._egglog.parse_program(command)
+        self._pending.append(command)
 
     def insert(self, table: str, lines: bytes) -> None:
-        """Rows with tabs between their integers. egglog reads them in bulk only from a file."""
-        self.scratch.seek(0)
-        self.scratch.write(lines)
-        self.scratch.truncate()
-        self._run(self._bindings.Input(self._nowhere, table, path_of(self.scratch)))
+        """Rows with tabs between their integers, once before each run."""
+        self.queue(f"(input {table} {json.dumps(self._written(table, lines))})")
 
-    def run(self, schedule: str) -> Ran:
-        report = self._run(*self._egglog.parse_program(f"(run-schedule {schedule})"))[-1].report
-        return Ran(report.updated, report.num_matches_per_rule)
-
-    def size(self, table: str) -> int:
-        size: int = self._ask(f"(print-size {table})").size
-        return size
-
-    def rows(self, table: str, width: int) -> list[tuple[int, ...]]:
-        """All that a table of integers holds."""
-        text = str(self._ask(f"(print-function {table} {2**31} :mode csv)"))
-        integers = map(int, text.replace(f"{table},", "").replace(",", " ").split())
-        return list(zip(*[integers] * width, strict=True))
+    def run(self, schedule: str, counted: str, listed: Mapping[str, int]) -> Ran:
+        """Then counts the rows of one table, and lists those of others, each of so many integers."""
+        self.queue(f"(run-schedule {schedule}) (print-size {counted})")
+        self._pending += [f"(print-function {table} {2**31} :mode csv)" for table in listed]
+        ran, size, *printed = self._flush()[-2 - len(listed) :]
+        rows: list[tuple[int, ...]] = []
+        for (table, width), output in zip(listed.items(), printed, strict=True):
+            integers = map(int, str(output).replace(f"{table},", "").replace(",", " ").split())
+            rows += zip(*[integers] * width, strict=True)
+        report = ran.report
+        return Ran(report.updated, report.num_matches_per_rule, size.size, rows)
 
     def tables(self) -> Any:
         return self._egglog.freeze().functions
@@ -90,32 +93,37 @@ class Database:
     def to_integer(self) -> Any:
         return self._egglog.value_to_i64
 
-    def _ask(self, command: str) -> Any:
-        if command not in self._parsed:
-            self._parsed[command] = self._egglog.parse_program(command)
-        return self._run(*self._parsed[command])[-1]
+    def _written(self, name: str, data: bytes) -> str:
+        if name not in self._scratch:
+            self._scratch[name] = self.files.enter_context(scratch_file())
+        file = self._scratch[name]
+        file.seek(0)
+        file.write(data)
+        file.truncate()
+        return path_of(file)
 
-    def _run(self, *commands: Any) -> list[Any]:
-        pending, self._pending = self._pending, []
-        outputs: list[Any] = self._egglog.run_program(*pending, *commands)
+    def _flush(self) -> list[Any]:
+        path = self._written("", "\n".join(self._pending).encode())
+        self._pending.clear()
+        outputs: list[Any] = self._egglog.run_program(self._bindings.Include(self._nowhere, path))
         return outputs
 
     def begin(self) -> None:
-        self._run(self._bindings.Push(1))
+        self._scratch.clear()
+        self.queue("(push)")
 
     def end(self) -> bool:
-        """Keeps what two searches have declared. False if a new database would serve better."""
+        """Keeps what the search has declared. False if a new database would serve better."""
         declared, self._declared, self._pending = self._declared, {}, []
         missed = [command for command in declared if command not in self._kept]
         room = _MOST_KEPT - len(self._kept)
         if (not room and 2 * len(missed) > len(declared)) or len(self._numbers) > _MOST_NUMBERS:
             return False
-        self._run(self._bindings.Pop(self._nowhere, 1))
+        self._egglog.run_program(self._bindings.Pop(self._nowhere, 1))
         # A search declares a table before the rules that use it, so none is kept without it.
-        for command in [command for command in missed if command in self._met][:room]:
+        for command in missed[:room]:
             self._kept.add(command)
             self.queue(command)
-        self._met.update(missed)
         return True
 
     def close(self) -> None:
@@ -128,7 +136,7 @@ def open_database() -> Iterator[Database]:
     database = _idle.pop((os.getpid(), thread), None) or Database()
     is_reusable = False
     try:
-        with scratch_file() as database.scratch:
+        with contextlib.ExitStack() as database.files:
             database.begin()
             yield database
         # egglog panics if it is dropped on another thread than its own, as a worker's might be.

@@ -136,8 +136,8 @@ class EGraph:
         self._layouts = layouts
         self._conversions: Counter[Hashable] = Counter()
         self._crowding = ""
-        self._asking: dict[int, str] = {}
-        """By width: the rule that finds new keys."""
+        self._asking: dict[str, int] = {}
+        """The tables of new keys, with their widths."""
         self._rulesets: dict[str | int, str] = {UPKEEP: "basics"}
         self._joining: dict[str | int, list[str]] = defaultdict(list)
         """By phase: the rules that are not in its ruleset yet."""
@@ -174,12 +174,13 @@ class EGraph:
     def asking(self, key: list[str]) -> str:
         """The action that puts a key to Python, unless it has been put before."""
         key = key + ["0"] * (-len(key) % _WIDTH_STEP)
-        if (width := len(key)) not in self._asking:
+        if f"question{(width := len(key))}_" not in self._asking:
+            self._asking[f"question{width}_"] = width
             row = " ".join(numbered("i", width))
             asked, question = f"(asked{width}_ {row})", f"(question{width}_ {row})"
             self.declare_table(f"asked{width}_", ["i64"] * width)
             self.declare_table(f"question{width}_", ["i64"] * width)
-            self._asking[width] = self.add_rule(ASK, asked, inserting(question))
+            self.add_rule(ASK, asked, inserting(question))
             self.add_rule(APPLY, question, f"(delete {question})")
         return inserting(f"(asked{width}_ {' '.join(key)})")
 
@@ -206,19 +207,14 @@ class EGraph:
     def run_once(self, *rules: str) -> None:
         """Runs these rules over all that the e-graph holds now."""
         self._send_rows()
-        self._database.run(f"(seq {' '.join(f'(run {rule})' for rule in rules)})")
+        self._database.run(f"(seq {' '.join(f'(run {rule})' for rule in rules)})", "Node", {})
 
     def step(self) -> Step:
         """Applies the matches that have their answers, then looks for new ones."""
         self._send_rows()
         if self._joining or not self._schedule:
             self._reschedule()
-        changed, matches = self._database.run(self._schedule)
-        questions: list[tuple[int, ...]] = []
-        for width, rule in self._asking.items():
-            if matches.get(rule):
-                questions += self._database.rows(f"question{width}_", width)
-        size = self._database.size("Node")
+        changed, matches, size, questions = self._database.run(self._schedule, "Node", self._asking)
         return Step(changed, size, matches, questions, bool(matches.get(self._crowding)))
 
     def _send_rows(self) -> None:
