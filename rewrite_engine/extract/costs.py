@@ -1,5 +1,6 @@
 """What a node costs: an estimate of its run time, in the time it takes to move one byte."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable, Iterable
@@ -9,14 +10,13 @@ from rewrite_engine.errors import OptionError
 from rewrite_engine.ir.sizes import hint, product
 from rewrite_engine.ir.terms import OPAQUE, Signature, Term, Value
 from rewrite_engine.language.evaluate import Context, Declined
-from rewrite_engine.language.matching import Matched, NodeMatch, op_fits, pnode_matcher
+from rewrite_engine.language.matching import Matched, Matcher, matcher
 from rewrite_engine.language.patterns import Call, Var, variables, walk
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.spelling import SPELLED_WITH
 
 F = TypeVar("F")
 CostFunction = Callable[[Term], float | None]
-_Match = Callable[[Matched], list[NodeMatch]] | None
 
 NODE_CHARGE = 256.0
 OPERATION_CHARGE = 0.125
@@ -52,7 +52,7 @@ class CostModel:
         self.declared = list(declared)[::-1]
         self.context = context
         self.custom = custom
-        self._by_op: dict[tuple[str, str], list[tuple[Query, _Match]]] = {}
+        self._by_op: dict[tuple[str, str], list[tuple[Query, Matcher]]] = {}
         self._known: dict[Signature, float] = {}
         # A line that only forbids cannot make a conversion cheaper than the others say.
         by_size = [query for query in self.declared if not _minds_axes(query, context)]
@@ -87,9 +87,9 @@ class CostModel:
         op = signature.op
         if (op.name, op.variant) not in self._by_op:
             self._by_op[op.name, op.variant] = [
-                (query, None if _is_flat_rate(query) else pnode_matcher(pnode, op, self.context))
+                (query, match)
                 for query in self.declared
-                if op_fits(pnode := query.pnodes[0], op, self.context)
+                if (match := matcher(query.pnodes[0], op, self.context))
             ]
         for query, match in self._by_op[op.name, op.variant]:
             try:
@@ -102,10 +102,10 @@ class CostModel:
                 return float(answer)
         return default_cost(signature)
 
-    def _declared_price(self, query: Query, match: _Match, signature: Signature) -> Any:
-        if match is None:
+    def _declared_price(self, query: Query, match: Matcher, signature: Signature) -> Any:
+        if _is_flat_rate(query):
             return query.rule.output
-        for matched, _ in match(Matched(signature, query.pnodes[0].owner)):
+        for matched, _ in match(Matched(signature, query.pnodes[0].owner), self.context):
             for bindings in query.solve(matched, self.context):
                 try:
                     return query.output(bindings, self.context)
@@ -116,9 +116,12 @@ class CostModel:
 
 def _minds_axes(query: Query, context: Context) -> bool:
     """Whether the line may price two views, or two permutes, of one value differently."""
+    return any(matcher(query.pnodes[0], op, context) for op in SPELLED_WITH) and _sees_axes(query)
+
+
+@functools.lru_cache(maxsize=1 << 10)
+def _sees_axes(query: Query) -> bool:
     pnode = query.pnodes[0]
-    if not any(op_fits(pnode, op, context) for op in SPELLED_WITH):
-        return False
     pattern, expressions = pnode.pattern, (query.rule.output, *query.rule.clauses)
     if pnode.plain_args is None or pattern.kwargs:
         return True
@@ -131,6 +134,7 @@ def _minds_axes(query: Query, context: Context) -> bool:
     return blind < len(variables(expressions))
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def _is_flat_rate(query: Query) -> bool:
     """As in `cost view(...) = 0`."""
     pnode = query.pnodes[0]

@@ -53,7 +53,7 @@ NodeMatch = tuple[Bindings, Links]
 which must be the same e-class as every other bearer of its name."""
 
 
-Matcher = Callable[[Matched], list[NodeMatch]]
+Matcher = Callable[[Matched, Context], list[NodeMatch]]
 
 
 def op_fits(pnode: PatternNode, op: Op, context: Context) -> bool:
@@ -68,17 +68,26 @@ def op_fits(pnode: PatternNode, op: Op, context: Context) -> bool:
 
 
 def match_pnode(pnode: PatternNode, term: Matched, context: Context) -> list[NodeMatch]:
-    return pnode_matcher(pnode, term.op, context)(term)
+    match = matcher(pnode, term.op, context)
+    return match(term, context) if match else []
 
 
-def pnode_matcher(pnode: PatternNode, op: Op, context: Context) -> Matcher:
-    """`match_pnode`, for any term with this op's name and variant."""
+def matcher(pnode: PatternNode, op: Op, context: Context) -> Matcher | None:
+    """`match_pnode`, for any term with this op's name and variant. `None` if none can match."""
+    key, memo = (pnode, op.name, op.variant), context.rules.memo
+    if key not in memo:
+        memo[key] = _compiled(pnode, op, context) if op_fits(pnode, op, context) else None
+    found: Matcher | None = memo[key]
+    return found
+
+
+def _compiled(pnode: PatternNode, op: Op, context: Context) -> Matcher:
     match = _argument_matcher(pnode, op, context)
     owner, solve = pnode.owner, pnode.solve if pnode.clauses else None
 
-    def fits(term: Matched) -> list[NodeMatch]:
+    def fits(term: Matched, context: Context) -> list[NodeMatch]:
         found = []
-        for bindings in match(term):
+        for bindings in match(term, context):
             bindings[owner] = term
             if (links := _links(pnode, bindings) if pnode.linked else ()) is not None:
                 for solution in solve(bindings, context) if solve else (bindings,):
@@ -98,22 +107,22 @@ def exported(pnode: PatternNode, bindings: Bindings) -> Bindings:
 
 
 def match_arguments(pnode: PatternNode, term: Term, context: Context) -> list[Bindings]:
-    return _argument_matcher(pnode, term.op, context)(term)
+    return _argument_matcher(pnode, term.op, context)(term, context)
 
 
 def _argument_matcher(
     pnode: PatternNode, op: Op, context: Context
-) -> Callable[[Term], list[Bindings]]:
+) -> Callable[[Term, Context], list[Bindings]]:
     pattern, plain = pnode.pattern, pnode.plain_args
     if pattern.step is not None:
-        return lambda term: list(_match_step(pnode, term, context))
+        return lambda term, context: list(_match_step(pnode, term, context))
     properties = {n: pattern.properties.get(n) for n in pattern.kwargs if n not in op.params}
     if any(
         not entry or name in _schema_names(op.name, context) for name, entry in properties.items()
     ):
-        return lambda _: []
+        return lambda *_: []
     if plain is not None and len(op.params) < len(plain):
-        return lambda _: []
+        return lambda *_: []
     names = plain if op.name not in context.rules.commutative or not plain else None
     has_star = Star in map(type, pattern.args)
     each = _any_operand(pattern.args)
@@ -127,7 +136,7 @@ def _argument_matcher(
         if item[0] not in properties or type(item[1]) is not bool
     ]
 
-    def match(term: Term) -> list[Bindings]:
+    def match(term: Term, context: Context) -> list[Bindings]:
         for test, wanted in tests:
             if test(term) is not wanted:
                 return []

@@ -75,7 +75,7 @@ class Database:
         self.queue(f"(input {table} {json.dumps(self._written(table, lines))})")
 
     def run(self, schedule: str, counted: str, listed: Mapping[str, int]) -> Ran:
-        """Then counts the rows of one table, and lists those of others, each of so many integers."""
+        """Then counts the rows of one table, and lists those of others of these widths."""
         self.queue(f"(run-schedule {schedule}) (print-size {counted})")
         self._pending += [f"(print-function {table} {2**31} :mode csv)" for table in listed]
         ran, size, *printed = self._flush()[-2 - len(listed) :]

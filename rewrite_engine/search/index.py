@@ -18,8 +18,8 @@ from rewrite_engine.language.matching import (
     exported,
     holds_tensor,
     join,
-    op_fits,
-    pnode_matcher,
+    match_pnode,
+    matcher,
 )
 from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings, identity
@@ -99,8 +99,7 @@ class Index:
 
     def _matchers(self, kinds: list[Kind], number: int) -> list[tuple[Kind, Matcher]]:
         op, context = self.signatures[number].op, self.context
-        fitting = [kind for kind in kinds if op_fits(kind.pnode, op, context)]
-        return [(kind, pnode_matcher(kind.pnode, op, context)) for kind in fitting]
+        return [(kind, match) for kind in kinds if (match := matcher(kind.pnode, op, context))]
 
     def _try(self, number: int, matchers: list[tuple[Kind, Matcher]]) -> None:
         op, operands, type = self.signatures[number]
@@ -111,9 +110,8 @@ class Index:
             if pnode.pattern.takes_any_shape and not (layouts and number in layouts.maps):
                 continue
             try:
-                found = match(
-                    self._terms[pnode.owner].get(number) or self.term(number, pnode.owner)
-                )
+                term = self._terms[pnode.owner].get(number) or self.term(number, pnode.owner)
+                found = match(term, self.context)
             except Exception as error:
                 raise failure(error).at(kind.query.rule, self.place(number)) from error
             for ordinal, (bindings, links) in enumerate(found):
@@ -178,7 +176,7 @@ class Index:
             return bindings
         if (pnode, number) not in self._refits:
             term = self.term(number, pnode.owner)
-            self._refits[pnode, number] = pnode_matcher(pnode, term.op, self.context)(term)
+            self._refits[pnode, number] = match_pnode(pnode, term, self.context)
         return self._refits[pnode, number][ordinal][0]
 
     def bindings(self, query: Query, key: Sequence[int]) -> Bindings | None:

@@ -16,7 +16,6 @@ from rewrite_engine.language.matching import (
     exported,
     join,
     match_pnode,
-    op_fits,
 )
 from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var, names, parts, show
 from rewrite_engine.language.patterns import walk as walk_parts
@@ -175,9 +174,8 @@ class InstanceFinder:
         new = Instance(state.suggested, {**state.terms, pnode.owner: term}, values)
         signature = Signature(term.op, tuple([v.type for v in term.operands]), term.type)
         try:
-            is_named = op_fits(pnode, term.op, self.context)
             matched = Matched(signature, pnode.owner)
-            fits = match_pnode(pnode, matched, self.context) if is_named else []
+            fits = match_pnode(pnode, matched, self.context)
         except Exception as error:
             return Instance(new.suggested, new.terms, values, fault=str(failure(error)))
         self.random.shuffle(fits)
