@@ -51,7 +51,7 @@ class Pipeline:
         with self.phase("lower"):
             lowered = part.lower(self.rules)
         graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
-        context = Context(self.rules, lowered.dialect)
+        context = Context.continued(self.rules, lowered.dialect)
         cost = CostModel(queries(self.rules.costs), context, self.cost)
         for rules in self._passes():
             start, left = time.monotonic(), self._seconds_left()
@@ -74,6 +74,7 @@ class Pipeline:
             self._record(saturated, graph)
             self._record_extraction(saturated, gap, ran_out_of_time)
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
+        context.finish()
         with self.phase("emit"):
             return part.emit(graph, before, after)
 

@@ -71,6 +71,7 @@ def _cached_rules(
             loader.add_file(source)
     built_in = FOLDER.resolve()
     own = [file for file in loader.rules.files if not Path(file).is_relative_to(built_in)]
+    loader.rules.is_built_in = not own and all(isinstance(source, Path) for source in sources)
     return loader.rules, [(file, _stamp(file)) for file in own]
 
 

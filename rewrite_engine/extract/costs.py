@@ -54,6 +54,7 @@ class CostModel:
         self.custom = custom
         self._by_op: dict[tuple[str, str], list[tuple[Query, Matcher]]] = {}
         self._known: dict[Signature, float] = {}
+        self._lines = tuple(self.declared)
         # A line that only forbids cannot make a conversion cheaper than the others say.
         by_size = [query for query in self.declared if not _minds_axes(query, context)]
         others = [query for query in self.declared if query not in by_size]
@@ -68,9 +69,14 @@ class CostModel:
     def __call__(self, signature: Signature) -> float:
         if signature.type.constant or signature.op.variant == OPAQUE:
             return 0.0
-        cost = self._known.get(signature)
-        if cost is None:
-            cost = self._known[signature] = self._price(signature)
+        if (cost := self._known.get(signature)) is None:
+            memo, key = (
+                {} if self.custom is not None else self.context.memo,
+                (self._lines, signature),
+            )
+            if (cost := memo.get(key)) is None:
+                cost = memo[key] = self._price(signature)
+            self._known[signature] = cost
         return cost
 
     def _price(self, signature: Signature) -> float:

@@ -14,7 +14,7 @@ from typing import Any
 
 LARGEST_TABLE = 18.0
 """In bits. What is too wide for this is left to the solver."""
-_LARGEST_REMEMBERED = 4096
+_LARGEST_REMEMBERED = 1024
 """In entries."""
 
 
@@ -32,19 +32,24 @@ Factor = tuple[Table, list[int]]
 class Tables:
     """Equal tables are one object, and so equal steps can be known by their tables."""
 
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Table] = {}
-        self._steps: dict[Hashable, tuple[Any, Table]] = {}
+    def __init__(self, memo: dict[Hashable, Any]) -> None:
+        self._memo = memo
 
     def of(self, key: Hashable, make: Callable[[], Any]) -> Table:
-        return self._known.get(key) or self._known.setdefault(key, Table(make()))
+        key = Table, key
+        if (table := self._memo.get(key)) is None:
+            table = Table(make())
+            if table.costs.size <= _LARGEST_REMEMBERED:
+                self._memo[key] = table
+        return table
 
     def without(self, choice: int, factors: list[Factor], joint: list[int]) -> tuple[Any, Table]:
         """The choice's best state, and the cost of that, for each state of the others."""
         axis = joint.index(choice)
         key: Any = axis, *[(table, *map(joint.index, choices)) for table, choices in factors]
-        if key in self._steps:
-            return self._steps[key]
+        step: tuple[Any, Table] | None = self._memo.get(key)
+        if step is not None:
+            return step
         total: Any = None
         for table, *axes in key[1:]:
             shape = [1] * len(joint)
@@ -58,7 +63,7 @@ class Tables:
             return best.astype("uint16" if total.shape[axis] < 1 << 16 else "uint32"), Table(costs)
         if len(joint) > 1 and (least := costs.min()) < math.inf:
             costs = costs - least
-        step = self._steps[key] = best, self.of((costs.tobytes(), costs.shape), lambda: costs)
+        step = self._memo[key] = best, self.of((costs.tobytes(), costs.shape), lambda: costs)
         return step
 
 

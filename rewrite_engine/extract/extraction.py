@@ -69,7 +69,7 @@ def _solve(
     admits: Callable[[Option], bool] | None,
     deadline: float,
 ) -> tuple[Plan | None, Solution]:
-    tables, solves = Tables(), 0
+    tables, solves = Tables(problem.cost.context.memo), 0
     while time.monotonic() < deadline:
         priced = len(conversions.priced)
         solution = choose(Structure(problem, conversions, admits), conversions, tables, deadline)

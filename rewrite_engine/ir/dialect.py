@@ -1,6 +1,6 @@
 """What the engine asks of an IR. A frontend answers; the engine knows no operator by name."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from rewrite_engine.ir.terms import Op, Term
@@ -42,6 +42,10 @@ class Dialect(Protocol):
     @property
     def tags(self) -> Collection[str]:
         """The families of ops that the IR itself defines."""
+
+    @property
+    def setting(self) -> Hashable:
+        """Equal for graphs in which `build` gives the same. `None` if that is not certain."""
 
     def has_tag(self, op: Op, tag: str) -> bool: ...
 

@@ -27,6 +27,9 @@ DESCRIBED = "described"
 
 ANY_TENSOR = "*"
 
+_MOST_REMEMBERED = 40_000
+"""Entries of a memo that outlasts its run."""
+
 
 class Declined(Exception):
     """A function answered `None` where a value was needed."""
@@ -48,6 +51,21 @@ class Context:
     rules: RuleSet
     dialect: Dialect
     memo: dict[Hashable, Any] = field(default_factory=dict)
+
+    @classmethod
+    def continued(cls, rules: RuleSet, dialect: Dialect) -> "Context":
+        """With what earlier runs have worked out about signatures, where that still holds."""
+        if not rules.is_built_in or dialect.setting is None:
+            return cls(rules, dialect)
+        return cls(rules, dialect, rules.memo.setdefault((cls, dialect.setting), {}))
+
+    def finish(self) -> None:
+        if (
+            not self.rules.is_built_in
+            or self.dialect.setting is None
+            or len(self.memo) > _MOST_REMEMBERED
+        ):
+            self.memo.clear()
 
     def is_member(self, op: Op, name: str) -> bool:
         """Whether `name` is the op's own, or that of a family it belongs to."""

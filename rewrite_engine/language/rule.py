@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -213,8 +214,9 @@ class RuleSet:
     files: set[str] = field(default_factory=set)
     memo: dict[Hashable, Any] = field(default_factory=dict)
     """What runs have worked out about ops. A set that has been run is never added to."""
+    is_built_in: bool = False
+    """Whether all of it is, so that its functions are sure to give the same in every run."""
 
     def copy(self) -> RuleSet:
-        copied = RuleSet(**{name: value.copy() for name, value in vars(self).items()})
-        copied.memo.clear()
-        return copied
+        fields = {name: copy.copy(value) for name, value in vars(self).items()}
+        return RuleSet(**fields | {"memo": {}, "is_built_in": False})

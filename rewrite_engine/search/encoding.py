@@ -5,26 +5,17 @@ outline becomes an egglog rule, shared by all terms of that outline, and its sig
 row that the rule joins with the matches.
 """
 
-import re
 from collections.abc import Sequence
 
-from rewrite_engine.ir.terms import MOVED, OPAQUE, Graph, Term, Value
-from rewrite_engine.language.matching import Hole, Matched
+from rewrite_engine.ir.terms import OPAQUE, Graph, Signature
 from rewrite_engine.language.query import Query
-from rewrite_engine.layouts.index_maps import IndexMap, inverted, then
-from rewrite_engine.layouts.spelling import VIEW, map_of
+from rewrite_engine.layouts.index_maps import inverted
+from rewrite_engine.layouts.spelling import map_of
 from rewrite_engine.search.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, numbered
 from rewrite_engine.search.joins import matches_atom, variable
+from rewrite_engine.search.outlines import Outline, Part
 from rewrite_engine.search.rearrangements import Rearrangements
 from rewrite_engine.search.signatures import Signatures
-
-_LARGEST_OUTLINE = 12
-"""egglog compiles a rule in quadratic time, so larger terms are built part by part."""
-
-_VARIABLE = re.compile(r"\b[ov][0-9a-f]*_")
-
-Outline = tuple[str, tuple[int, ...]]
-"""An egglog expression with `{}` for each of its integers, and those."""
 
 
 class Encoder:
@@ -35,8 +26,7 @@ class Encoder:
         self.signatures = signatures
         self.rearrangements = rearrangements
         self._rows: dict[tuple[Query, str], list[int]] = {}
-        self._outlines: dict[Value, Outline] = {}
-        self._part_count = 0
+        self._parts: dict[Part, int] = {}
 
     def load(self, graph: Graph, numbers: Sequence[int]) -> tuple[list[int], list[int]]:
         """Gives for each node its `Ref` and that of its operands. An opaque node is a leaf."""
@@ -74,33 +64,17 @@ class Encoder:
         )
         return refs, tops
 
-    def equality(self, root: Value, output: Value) -> Outline:
-        """The action that unites a matched value with a rule's output."""
-        left = self._outline(root)
-        base, maps = self._unwrapped(output)
-        if maps and type(base) is Term and not (base.type.constant and MOVED not in base.op.notes):
-            # The new op becomes a layout of the value that is there, and not the other way round.
-            left = self._along(left, [*map(inverted, reversed(maps))], root, _is_anchor(base))
-            maps = []
-        right = self._along(self._outline(base), maps, base, False)
-        return f"(union {left[0]} {right[0]})", left[1] + right[1]
-
-    def replacement(self, root: Matched, signature: int) -> Outline:
-        self.egraph.declare("(relation replaced (i64 E))")
-        return f"(replaced {{}} {variable('o', root.owner)})", (signature,)
-
     def add(self, query: Query, question: Sequence[int], action: Outline) -> None:
         """Takes the action for every match that asks this question, now or later."""
-        text, integers = action
+        text, blanks = action
         if (rows := self._rows.get((query, text))) is None:
             names = [variable(kind, pnode.owner) for pnode in query.pnodes for kind in "vo"]
             # Rules whose outputs have one outline share this one.
-            names = [n if n in text else f"e{i}_" for i, n in enumerate(names)]
+            names = [name if name in text else f"e{i}_" for i, name in enumerate(names)]
             atom = matches_atom("query", len(query.pnodes), names)
             key = ["query", *numbered("k", len(query.pnodes))]
             rows = self._rows[query, text] = self._rule(APPLY, atom, key, action)
-        rows += question
-        rows += integers
+        rows += (*question, *map(self._number, blanks))
 
     def _rule(self, phase: str, atom: str, key: list[str], action: Outline) -> list[int]:
         blanks = numbered("i", len(action[1]))
@@ -108,77 +82,19 @@ class Encoder:
         self.egraph.add_rule(phase, f"{atom} {answers(*key, *blanks)}", action[0].format(*blanks))
         return answers.rows
 
-    def _unwrapped(self, value: Value) -> tuple[Value, list[IndexMap]]:
-        """What a chain of views and permutes starts from, and its maps: mostly one, or none."""
-        maps: list[IndexMap] = []
-        while type(value) is Term and self.rearrangements and self.rearrangements.hides(value.op):
-            op, value = value.op, value.operands[0]
-            if op.name != VIEW and (m := map_of(op, value.type)).atoms:
-                both = then(m, maps[0]) if maps else m
-                if both is None:
-                    maps.insert(0, m)
-                else:
-                    maps[:1] = [both] if both.atoms else []
-        return value, maps
-
-    def _along(
-        self, start: Outline, maps: list[IndexMap], x: Value, ends_at_anchor: bool
-    ) -> Outline:
-        text, integers = start
-        for m in maps:
-            assert self.rearrangements  # Without them there are no maps.
-            kind = "BothWays" if ends_at_anchor and not x.type.constant else "Node"
-            text, integers = (
-                f"({kind} {{}} {text})",
-                (self.rearrangements.edge(m, x.type), *integers),
-            )
-        return text, integers
-
-    def _outline(self, value: Value) -> Outline:
-        if type(value) is Hole:
-            operands = variable("o", value.owner)
-            if value.arity == 1:
-                return operands, ()
-            return f"(At {operands} {{}})", (value.arity + value.index,)
-        if type(value) is Matched:
-            return variable("v", value.owner), ()
-        assert isinstance(value, Term)
-        if value not in self._outlines:
-            below = []
-            for operand in value.operands:
-                base, maps = self._unwrapped(operand)
-                outline = self._outline(base)
-                below.append(
-                    self._along(outline, maps, base, _is_anchor(value)) if maps else outline
-                )
-            text, integers = below[0] if len(below) == 1 else self._pairs(below)
-            number = self.signatures.number(value.signature())
+    def _number(self, blank: int | Signature | Part) -> int:
+        if isinstance(blank, int):
+            return blank
+        if not isinstance(blank, Part):
+            number = self.signatures.number(blank)
             if self.rearrangements:
                 self.rearrangements.name_shapes(number)
-            self._outlines[value] = self._bounded(f"(Node {{}} {text})", (number, *integers))
-        return self._outlines[value]
-
-    def _pairs(self, operands: list[Outline]) -> Outline:
-        if not operands:
-            return f"(Ref {NO_OPERANDS})", ()
-        heap = operands * 2
-        for k in range(len(operands) - 1, 0, -1):
-            (left, first), (right, second) = heap[2 * k], heap[2 * k + 1]
-            heap[k] = self._bounded(f"(Pair {left} {right})", first + second)
-        return heap[1]
-
-    def _bounded(self, text: str, integers: tuple[int, ...]) -> Outline:
-        if len(integers) <= _LARGEST_OUTLINE:
-            return text, integers
-        variables = sorted(set(_VARIABLE.findall(text)))
-        constructor = f"Part{len(variables)}_"
-        self.egraph.declare(f"(constructor {constructor} (i64 {'E ' * len(variables)}) E)")
-        self._part_count += 1
-        part = f"({constructor} {{}} {' '.join(variables)})"
-        atom, action = f"(= part {part.format('k0_')})", (f"(union part {text})", integers)
-        self._rule(UPKEEP, atom, ["k0_"], action).extend((self._part_count, *integers))
-        return part, (self._part_count,)
-
-
-def _is_anchor(term: Term) -> bool:
-    return MOVED not in term.op.notes
+            return number
+        if blank not in self._parts:
+            self._parts[blank] = len(self._parts)
+            self.egraph.declare(f"(constructor Part{blank.arity}_ (i64 {'E ' * blank.arity}) E)")
+            rows = self._rule(
+                UPKEEP, f"(= part {blank.head.format('k0_')})", ["k0_"], blank.outline
+            )
+            rows += (self._parts[blank], *map(self._number, blank.outline[1]))
+        return self._parts[blank]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from rewrite_engine.ir.terms import OPAQUE, Value
+from rewrite_engine.ir.terms import Value
 from rewrite_engine.language.applying import failure
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.matching import (
@@ -14,7 +14,6 @@ from rewrite_engine.language.matching import (
     Links,
     Matched,
     Matcher,
-    NodeMatch,
     exported,
     holds_tensor,
     join,
@@ -71,8 +70,7 @@ class Index:
         self._wanted: list[Kind] = []
         self._read: set[str] = set()
         self._by_op: dict[tuple[str, str], tuple[list[int], list[tuple[Kind, Matcher]]]] = {}
-        self._terms: dict[str, dict[int, Matched]] = defaultdict(dict)
-        self._refits: dict[tuple[PatternNode, int], list[NodeMatch]] = {}
+        self._memos: dict[int, dict[Any, Any]] = {}
         self._bindings: dict[PatternNode, dict[int, Bindings]] = defaultdict(dict)
 
     def kind(self, query: Query, pnode: PatternNode) -> Kind:
@@ -90,12 +88,11 @@ class Index:
 
     def add(self, number: int) -> None:
         op = self.signatures[number].op
-        if op.variant != OPAQUE:
-            if (entry := self._by_op.get((op.name, op.variant))) is None:
-                entry = self._by_op[op.name, op.variant] = [], self._matchers(self._wanted, number)
-            entry[0].append(number)
-            if entry[1]:
-                self._try(number, entry[1])
+        if (entry := self._by_op.get((op.name, op.variant))) is None:
+            entry = self._by_op[op.name, op.variant] = [], self._matchers(self._wanted, number)
+        entry[0].append(number)
+        if entry[1]:
+            self._try(number, entry[1])
 
     def _matchers(self, kinds: list[Kind], number: int) -> list[tuple[Kind, Matcher]]:
         op, context = self.signatures[number].op, self.context
@@ -105,15 +102,16 @@ class Index:
         op, operands, type = self.signatures[number]
         layouts, tags, keys = self.rearrangements, self.signatures.tags, self.keys
         is_view = op.name == VIEW and layouts is not None and rearranges(op)
+        known = self._known(number)
         for kind, match in matchers:
             pnode = kind.pnode
             if pnode.pattern.takes_any_shape and not (layouts and number in layouts.maps):
                 continue
-            try:
-                term = self._terms[pnode.owner].get(number) or self.term(number, pnode.owner)
-                found = match(term, self.context)
-            except Exception as error:
-                raise failure(error).at(kind.query.rule, self.place(number)) from error
+            if (found := known.get(pnode)) is None:
+                try:
+                    found = known[pnode] = match(self.term(number, pnode.owner), self.context)
+                except Exception as error:
+                    raise failure(error).at(kind.query.rule, self.place(number)) from error
             for ordinal, (bindings, links) in enumerate(found):
                 how = links, len(operands), is_view
                 row, places = kind.feeds.get(how) or kind.feeds.setdefault(
@@ -162,22 +160,27 @@ class Index:
             self.egraph.add_rule(0, body, action)
         return table
 
+    def _known(self, number: int) -> dict[Any, Any]:
+        """Of a signature: its term for each name, and its matches at each p-node."""
+        if (known := self._memos.get(number)) is None:
+            known = self._memos[number] = self.context.memo.setdefault(self.signatures[number], {})
+        return known
+
     def term(self, number: int, owner: str) -> Matched:
         """One for each name, so that what functions remember of it serves every rule."""
-        terms = self._terms[owner]
-        return terms.get(number) or terms.setdefault(
-            number, Matched(self.signatures[number], owner)
+        known = self._known(number)
+        term: Matched = known.get(owner) or known.setdefault(
+            owner, Matched(self.signatures[number], owner)
         )
+        return term
 
     def fit(self, pnode: PatternNode, key: int) -> Bindings:
         """P-nodes of one kind share their keys, but each has its own names."""
-        number, ordinal, bindings, first = self.keys[key]
-        if pnode is first:
-            return bindings
-        if (pnode, number) not in self._refits:
-            term = self.term(number, pnode.owner)
-            self._refits[pnode, number] = match_pnode(pnode, term, self.context)
-        return self._refits[pnode, number][ordinal][0]
+        number, ordinal, _, _ = self.keys[key]
+        if pnode not in (known := self._known(number)):
+            known[pnode] = match_pnode(pnode, self.term(number, pnode.owner), self.context)
+        bindings: Bindings = known[pnode][ordinal][0]
+        return bindings
 
     def bindings(self, query: Query, key: Sequence[int]) -> Bindings | None:
         """Those of a match that has a key for each p-node, or for the first ones."""

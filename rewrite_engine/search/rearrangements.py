@@ -39,6 +39,8 @@ _TABLES = """
 (function named (E i64) Unit :no-merge) (function view (E i64 E) Unit :no-merge)
 (function leaving (i64 i64 E E) Unit :no-merge) (function between (i64 i64 i64 E E) Unit :no-merge)
 """
+_NAME = -3
+"""The stage that names shapes. Two more come before the joins, so that they see each new view."""
 _NO_EDGE = -1
 """Stands for the inverse of a constant's edge, which is never needed, and for a view's edge."""
 
@@ -60,6 +62,8 @@ class Rearrangements:
         self.spells_permutes, self._spells_views = (
             any(op_fits(pnode, op, context) for pnode in pnodes) for op in SPELLED_WITH
         )
+        self.hidden = (VIEW,) if self.spells_permutes else (VIEW, PERMUTE)
+        """The ops that are no e-nodes of their own."""
         self._edges: dict[tuple[IndexMap, str, str, bool], int] = {}
         self._types: dict[Type, int] = defaultdict(itertools.count().__next__)
         self._named: set[int] = set()
@@ -69,19 +73,19 @@ class Rearrangements:
         egraph.add_rule(UPKEEP, f"(= v (BothWays s a)) {self._inverses('s', 'n')}", both_ways)
         wanted = "" if self.spells_permutes else "(anchor v)"
         egraph.add_rule(UPKEEP, f"(edge s n a v) (!= n -1) {wanted}", "(union a (Node n v))")
-        self._results = self._on_nodes(0, "t", "(set (named v t) ())")
-        self._lone_operands = self._on_nodes(0, "t", "(set (named a t) ())")
-        self._operands = self._on_nodes(0, "place t", "(set (named (At a place) t) ())")
+        self._results = self._on_nodes(_NAME, "t", "(set (named v t) ())")
+        self._lone_operands = self._on_nodes(_NAME, "t", "(set (named a t) ())")
+        self._operands = self._on_nodes(_NAME, "place t", "(set (named (At a place) t) ())")
         self._answers = egraph.relation("spelled", 4)
         if self._spells_views:
-            self._ask(1, "(named a t) (named a u) (!= t u)", "-1 t u a a")
-            self._answer("(between -1 t u a v)", "-1", "(set (view a n a) ())")
+            self._ask(_NAME + 1, "(named a t) (named a u) (!= t u)", "-1 t u a a")
+            self._answer(_NAME + 2, "(between -1 t u a v)", "-1", "(set (view a n a) ())")
         if self.spells_permutes:
             self._spelled_edges = self._on_nodes(UPKEEP, "n", "(union v (Node n a))")
             self._spelled_views = self._on_nodes(UPKEEP, "zero", "(union v a)")
-            egraph.add_rule(1, "(edge s n a v) (named a t)", "(set (leaving s t a v) ())")
-            self._ask(2, "(leaving s t a v) (named v u)", "s t u a v")
-            self._answer("(between s t u a v) (!= s -1)", "s", "(union v (Node n a))")
+            egraph.add_rule(_NAME + 1, "(edge s n a v) (named a t)", "(set (leaving s t a v) ())")
+            self._ask(_NAME + 2, "(leaving s t a v) (named v u)", "s t u a v")
+            self._answer(APPLY, "(between s t u a v) (!= s -1)", "s", "(union v (Node n a))")
 
     def _on_nodes(self, phase: str | int, variables: str, actions: str) -> Relation:
         """A relation of signatures, on whose e-nodes `(= v (Node s a))` the actions are taken."""
@@ -93,12 +97,11 @@ class Rearrangements:
         asking = self.egraph.asking([str(self.question), *row.split()[:3]])
         self.egraph.add_rule(stage, body, f"{inserting(f'(between {row})')} {asking}")
 
-    def _answer(self, body: str, edge: str, actions: str) -> None:
-        self.egraph.add_rule(APPLY, f"{body} {self._answers(edge, 't', 'u', 'n')}", actions)
+    def _answer(self, phase: str | int, body: str, edge: str, actions: str) -> None:
+        self.egraph.add_rule(phase, f"{body} {self._answers(edge, 't', 'u', 'n')}", actions)
 
     def hides(self, op: Op) -> bool:
-        """Whether the op is no e-node of its own."""
-        return rearranges(op) and not (self.spells_permutes and op.name == PERMUTE)
+        return op.name in self.hidden and rearranges(op)
 
     def edge(self, m: IndexMap, type: Type) -> int:
         """The signature that does `m` to a value of this type."""

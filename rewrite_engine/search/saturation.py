@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
-from rewrite_engine.ir.terms import MOVED, OPAQUE, Graph, Term, Value, record
-from rewrite_engine.language.applying import RuleFailed, outputs
+from rewrite_engine.ir.terms import OPAQUE, Graph, record
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.spelling import PERMUTE, map_of, rearranges
 from rewrite_engine.limits import Limits, StopReason
+from rewrite_engine.search.applier import Applier
 from rewrite_engine.search.database import open_database
 from rewrite_engine.search.egraph import Contents, EGraph, Step
-from rewrite_engine.search.encoding import Encoder, Outline
+from rewrite_engine.search.encoding import Encoder
 from rewrite_engine.search.index import Index
 from rewrite_engine.search.joins import Joins
 from rewrite_engine.search.rearrangements import Rearrangements, are_searched_for
@@ -23,8 +23,6 @@ from rewrite_engine.search.signatures import Signatures
 
 _PROLIFIC = 1000
 """Matches in one round from which a rule may be stopped to leave room for the others."""
-_SPARE_AXES = 1
-"""Two permutes within the rank limit may meet only in a form past it, which is never extracted."""
 
 
 def saturate(
@@ -75,14 +73,15 @@ class _Runner:
         self.conversion_kinds = {
             name: i for i, name in enumerate(sorted(context.rules.conversions))
         }
-        self.encoder = Encoder(egraph, signatures, layouts)
-        self.refs, tops = self.encoder.load(graph, self.given)
+        encoder = Encoder(egraph, signatures, layouts)
         self.indexed = 0
         self.index = Index(egraph, signatures, layouts, context, self.place)
+        self.applier = Applier(self.result, self.index, encoder, context, limits.rank, self.place)
+        self.refs, tops = encoder.load(graph, self.given)
+        if any(query.rule.replace for query in queries):
+            egraph.declare_table("replaced", ["i64", "E"])
         self.joins = Joins(egraph, self.index, queries, watched)
         self.joins.load_facts(graph, self.given, self.refs, tops)
-        self.ranks: dict[Value, int] = {}
-        self.equalities: dict[tuple[Value, Value], Outline] = {}
 
     def run(self, deadline: float) -> None:
         result, limits = self.result, self.limits
@@ -115,12 +114,14 @@ class _Runner:
                 return True
             self.indexed += 1
             op, operands, type = signature = signatures[number]
-            if (kind := self.conversion_kinds.get(op.name)) is not None and op.variant != OPAQUE:
-                if not layouts or not rearranges(op):
-                    source = tuple([operand.shape for operand in operands])
-                    self.egraph.add_conversion(number, kind, source, type.shape in source)
-                elif op.name == PERMUTE and number not in layouts.maps:
+            if op.variant == OPAQUE:
+                continue
+            if layouts and rearranges(op):
+                if op.name == PERMUTE and number not in layouts.maps:
                     layouts.add_permute(number, signature)
+            elif (kind := self.conversion_kinds.get(op.name)) is not None:
+                source = tuple([operand.shape for operand in operands])
+                self.egraph.add_conversion(number, kind, source, type.shape in source)
             index.add(number)
         return False
 
@@ -155,80 +156,7 @@ class _Runner:
                 for question in asked[number]:
                     if time.monotonic() > deadline:
                         return
-                    self.answer(query, question[: 1 + len(query.pnodes)])
-
-    def answer(self, query: Query, question: tuple[int, ...]) -> None:
-        rule, result, index, key = query.rule, self.result, self.index, question[1:]
-        if (bindings := index.bindings(query, key)) is None:
-            return
-        result.calls[rule.name] += 1
-        matched = [index.keys[own][0] for own in key]
-        roots = [
-            bindings[root] if pnode is None else index.term(matched[pnode], root)
-            for root, pnode in query.placed_roots
-        ]
-        try:
-            found = outputs(query, bindings, [root.type for root in roots], self.context)
-        except RuleFailed as error:
-            raise error.at(rule, self.place(matched[0])) from error.__cause__
-        first_new = len(self.signatures)
-        for _, values in found:
-            if self.is_too_high(values, matched):
-                result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
-                continue
-            result.answered.add(rule.name)
-            for root, value, (_, pnode) in zip(roots, values, query.placed_roots, strict=True):
-                if (action := self.equalities.get((root, value))) is None:
-                    action = self.equalities[root, value] = self.encoder.equality(root, value)
-                    if pnode is not None:
-                        self.credit(rule.name, matched[pnode], value)
-                    if self.rearrangements:
-                        self.rearrangements.name_shapes(*matched)
-                self.encoder.add(query, question, action)
-                if rule.replace and pnode is not None:
-                    self.encoder.add(
-                        query, question, self.encoder.replacement(root, matched[pnode])
-                    )
-        for number in range(first_new, len(self.signatures)):
-            result.makers[number] = self.makers(number, rule.name, matched)
-
-    def makers(self, number: int, rule: str, matched: Sequence[int]) -> tuple[str, ...]:
-        """A new op is the work of this rule, and of those that made the matched op of its name."""
-        signatures, makers = self.signatures, self.result.makers
-        name = signatures[number].op.name
-        if name in self.conversion_kinds:
-            return (rule,)
-        earlier = [m for s in matched if signatures[s].op.name == name for m in makers.get(s, ())]
-        return tuple(dict.fromkeys([*earlier, rule]))
-
-    def is_too_high(self, values: Sequence[Value], matched: Sequence[int]) -> bool:
-        """Whether an output's rank is well past the limit, and past all that it matched."""
-        if (rank := max(map(self.highest_rank, values))) <= self.limits.rank + _SPARE_AXES:
-            return False
-        signatures = [self.signatures[number] for number in matched]
-        return all(rank > len(type.shape) for s in signatures for type in (s.type, *s.operands))
-
-    def highest_rank(self, value: Value) -> int:
-        highest = 0
-        while type(value) is Term and len(value.operands) == 1:
-            highest, value = max(highest, len(value.type.shape)), value.operands[0]
-        if type(value) is not Term:
-            return highest
-        # Each operand of a long `cat` is answered with the same term.
-        if value not in self.ranks:
-            self.ranks[value] = max(value.rank, 0, *map(self.highest_rank, value.operands))
-        return max(highest, self.ranks[value])
-
-    def credit(self, rule: str, root: int, output: Value) -> None:
-        """Notes a rule that removes an op, or that builds one of a kind that the graph has."""
-        while type(output) is Term and output.op.name in self.conversion_kinds:
-            output = output.operands[0]
-        if type(output) is not Term:
-            self.result.removers.setdefault(root, rule)
-        elif MOVED not in output.op.notes:
-            number = self.signatures.number(output.signature())
-            if number < self.given_count:
-                self.result.makers.setdefault(number, (rule,))
+                    self.applier.answer(query, question[: 1 + len(query.pnodes)])
 
     def place(self, signature: int) -> str:
         """A node of the graph that has this signature, or else the op that the rules derived."""

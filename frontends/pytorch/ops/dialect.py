@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,6 @@ from .symbols import Symbols
 
 _NUMBERS = (bool, int, float, complex, Size)
 _SIZES = frozenset([int, Size])
-_MOST_TYPES = 1 << 12
-_STATIC_TYPES: dict[Any, Type] = {}
 
 
 class TorchDialect:
@@ -45,6 +43,11 @@ class TorchDialect:
     @functools.cached_property
     def blanks(self) -> fakes.Blanks:
         return fakes.Blanks(self.mode)
+
+    @property
+    def setting(self) -> Hashable:
+        """What torch knows of a symbolic size is one graph's own."""
+        return None if self.symbols.sources else torch.get_default_dtype()
 
     def op_name(self, op: object) -> str | None:
         if op in ("permute", "view"):
@@ -112,28 +115,18 @@ class TorchDialect:
 
     def infer(self, op: OpOverload, arguments: dict[str, Any]) -> Type:
         params, operands = split_operands(arguments)
-        types = [operand.type[:3] for operand in operands]
-        key = (op, repr(params), torch.get_default_dtype(), *types)
-        # What ATen makes of fixed sizes is the same in every graph, and dear to ask.
-        is_general = (
-            op.namespace == "aten"
-            and not self.symbols.sources
-            and not any(o.type.items for o in operands)
-        )
-        known = _STATIC_TYPES if is_general else self._types
-        if (found := known.get(key)) is None:
-            if len(known) > _MOST_TYPES:
-                known.clear()
+        key = (op, repr(params), *[operand.type[:3] for operand in operands])
+        if key not in self._types:
             args, kwargs = schemas.unbind(op, {k: self._fake(v) for k, v in arguments.items()})
             try:
                 with fakes.faking(self.mode), fakes.quiet():
-                    found = known[key] = self.symbols.type(op(*args, **kwargs))
+                    self._types[key] = self.symbols.type(op(*args, **kwargs))
             except Exception as error:
                 reason = first_line(error)
                 raise IllTyped(
                     f"`{op}` cannot take {tuple(arguments.values())}: {reason}"
                 ) from None
-        return found
+        return self._types[key]
 
     def _fake(self, value: Any) -> Any:
         if isinstance(value, tuple):

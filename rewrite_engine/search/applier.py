@@ -1,0 +1,139 @@
+"""Answering a key: the rule's conditions and output run, and the e-graph is told the outcome."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
+from rewrite_engine.language.applying import RuleFailed, outputs
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.query import Query
+from rewrite_engine.limits import StopReason
+from rewrite_engine.search.encoding import Encoder
+from rewrite_engine.search.index import Index
+from rewrite_engine.search.joins import variable
+from rewrite_engine.search.outlines import Outline, Outliner
+from rewrite_engine.search.saturated import Saturated
+
+_SPARE_AXES = 1
+"""Two permutes within the rank limit may meet only in a form past it, which is never extracted."""
+
+
+class _Output(NamedTuple):
+    """One of those that a rule gives for a key. It holds in any e-graph."""
+
+    rank: int
+    actions: list[Outline]
+    removed: list[int]
+    """The roots, by p-node, in whose place it computes nothing."""
+    built: list[Signature]
+    """What it computes in place of the others, moved ops aside."""
+
+
+class Applier:
+    def __init__(
+        self,
+        result: Saturated,
+        index: Index,
+        encoder: Encoder,
+        context: Context,
+        rank_limit: int,
+        place: Callable[[int], str],
+    ) -> None:
+        self.result = result
+        self.index = index
+        self.encoder = encoder
+        self.context = context
+        self.rank_limit = rank_limit
+        self.place = place
+        self.signatures = index.signatures
+        self.given_count = len(self.signatures)
+        self._hidden = encoder.rearrangements.hidden if encoder.rearrangements else ()
+        self._outliner = Outliner(self._hidden)
+        self._ranks: dict[Value, int] = {}
+
+    def answer(self, query: Query, question: tuple[int, ...]) -> None:
+        rule, result, memo = query.rule.name, self.result, self.context.memo
+        keys = list(map(self.index.keys.__getitem__, question[1:]))
+        matched = [key[0] for key in keys]
+        known = query, self._hidden, *[id(key[2]) for key in keys]
+        if known not in memo:
+            # The entry holds the matches, so that their addresses stay theirs.
+            memo[known] = self._outputs(query, question[1:], matched), keys
+        if (found := memo[known][0]) is None:
+            return
+        result.calls[rule] += 1
+        first_new = len(self.signatures)
+        for rank, actions, removed, built in found:
+            if rank > self.rank_limit + _SPARE_AXES and rank > self._highest(matched):
+                result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
+                continue
+            result.answered.add(rule)
+            for action in actions:
+                self.encoder.add(query, question, action)
+            if self.encoder.rearrangements:
+                self.encoder.rearrangements.name_shapes(*matched)
+            for position in removed:
+                result.removers.setdefault(matched[position], rule)
+            for number in map(self.signatures.number, built):
+                if number < self.given_count:
+                    result.makers.setdefault(number, (rule,))
+        for number in range(first_new, len(self.signatures)):
+            result.makers[number] = self._makers(number, rule, matched)
+
+    def _outputs(
+        self, query: Query, key: Sequence[int], matched: list[int]
+    ) -> list[_Output] | None:
+        """`None` if the p-nodes disagree about a variable."""
+        if (bindings := self.index.bindings(query, key)) is None:
+            return None
+        roots = [
+            bindings[root] if position is None else self.index.term(matched[position], root)
+            for root, position in query.placed_roots
+        ]
+        try:
+            found = outputs(query, bindings, [root.type for root in roots], self.context)
+        except RuleFailed as error:
+            raise error.at(query.rule, self.place(matched[0])) from error.__cause__
+        return [self._encoded(query, roots, values) for _, values in found]
+
+    def _encoded(self, query: Query, roots: list[Value], values: Sequence[Value]) -> _Output:
+        output = _Output(max(map(self._rank, values)), [], [], [])
+        for root, value, (name, position) in zip(roots, values, query.placed_roots, strict=True):
+            output.actions.append(self._outliner.equality(root, value))
+            if position is None or not isinstance(root, Term):
+                continue
+            if query.rule.replace:
+                mark = f"(set (replaced {{}} {variable('o', name)}) ())"
+                output.actions.append((mark, (root.signature(),)))
+            while type(value) is Term and value.op.name in self.context.rules.conversions:
+                value = value.operands[0]
+            if type(value) is not Term:
+                output.removed.append(position)
+            elif MOVED not in value.op.notes:
+                output.built.append(value.signature())
+        return output
+
+    def _rank(self, value: Value) -> int:
+        """The highest in a rule's output."""
+        highest = 0
+        while type(value) is Term and len(value.operands) == 1:
+            highest, value = max(highest, len(value.type.shape)), value.operands[0]
+        if type(value) is not Term:
+            return highest
+        # Each operand of a long `cat` is answered with the same term.
+        if value not in self._ranks:
+            self._ranks[value] = max(value.rank, 0, *map(self._rank, value.operands))
+        return max(highest, self._ranks[value])
+
+    def _highest(self, matched: list[int]) -> int:
+        signatures = map(self.signatures.__getitem__, matched)
+        return max(len(type.shape) for s in signatures for type in (s.type, *s.operands))
+
+    def _makers(self, number: int, rule: str, matched: Sequence[int]) -> tuple[str, ...]:
+        """A new op is the work of this rule, and of those that made the matched op of its name."""
+        signatures, makers = self.signatures, self.result.makers
+        name = signatures[number].op.name
+        if name in self.context.rules.conversions:
+            return (rule,)
+        earlier = [m for s in matched if signatures[s].op.name == name for m in makers.get(s, ())]
+        return tuple(dict.fromkeys([*earlier, rule]))
