@@ -1,7 +1,7 @@
 """Which nodes are more than a function of their operands' values, and so stay as they are."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import fx
 from torch._ops import HigherOrderOperator
 
 from ..ops import fakes, natures, schemas
-from ..ops.calls import GUARDS, Annotated, Call, attribute, is_item, nodes_in, tensors_in
+from ..ops.calls import GUARDS, Annotated, Call, attribute, is_item, map_arg, nodes_in, tensors_in
 
 CONTROL_FLOW = {"cond", "while_loop", "map_impl", "scan"}
 
@@ -103,11 +103,7 @@ def find_effects(
         if not any(map(_switches_mode, pinned)):
             return Effects(pinned, sees_strides={n for n in pinned if odd[n].sees_strides})
     behaviours = {n: odd.get(n) or behaviour(n) for n in graph.nodes[:-1] if n not in ignored}
-    in_place = {
-        node: functional
-        for node, call in graph.calls_of(natures.functional_form).items()
-        if node not in kept and (functional := _functional(call, graph.values, node))
-    }
+    in_place = dict(_functional_calls(graph, kept))
     while True:
         effects = _analyse(graph, ignored, behaviours, in_place)
         undone = [node for node in effects.functional if node in effects.pinned]
@@ -128,17 +124,29 @@ def _unread_custom_ops(graph: Annotated, ignored: set[fx.Node]) -> list[fx.Node]
     return [node for node in custom if node not in read]
 
 
-def _functional(call: Call, values: Mapping[fx.Node, Any], node: fx.Node) -> Call | None:
-    op, mode = natures.functional_form(call.op), fakes.mode_of([values.get(node)])
-    if op is None or mode is None or "self" not in call.arguments:
-        return None
-    if not natures.is_pure(op, call.arguments):
-        return None
-    args, kwargs = fx.node.map_arg(schemas.unbind(op, call.arguments), values.__getitem__)
-    # In place, the result has the type of its first operand whatever the others are.
-    with fakes.faking(mode):
-        is_same = op(*args, **kwargs).dtype == values[node].dtype
-    return Call(op, (), call.arguments) if is_same else None
+def _functional_calls(
+    graph: Annotated, kept: Collection[fx.Node]
+) -> Iterator[tuple[fx.Node, Call]]:
+    """For each call in place that has one, the call that gives its value as a new tensor."""
+    values = graph.values
+    dtypes: dict[tuple[Any, str], torch.dtype] = {}
+
+    def promoted_as(node: fx.Node) -> Any:
+        return (value.dtype, value.dim()) if torch.is_tensor(value := values[node]) else value
+
+    for node, call in graph.calls_of(natures.functional_form).items():
+        op, mode = natures.functional_form(call.op), fakes.mode_of([values.get(node)])
+        if op is None or mode is None or node in kept or "self" not in call.arguments:
+            continue
+        if not natures.is_pure(op, call.arguments):
+            continue
+        if (key := (op, repr(map_arg(call.arguments, promoted_as)))) not in dtypes:
+            args, kwargs = map_arg(schemas.unbind(op, call.arguments), values.__getitem__)
+            with fakes.faking(mode):
+                dtypes[key] = op(*args, **kwargs).dtype
+        # In place, the result has the type of its first operand whatever the others are.
+        if dtypes[key] == values[node].dtype:
+            yield node, Call(op, (), call.arguments)
 
 
 def _analyse(
