@@ -67,6 +67,7 @@ class Encoder:
     def add(self, query: Query, question: Sequence[int], action: Outline) -> None:
         """Takes the action for every match that asks this question, now or later."""
         text, blanks = action
+        integers = list(map(self._number, blanks))
         if (rows := self._rows.get((query, text))) is None:
             names = [variable(kind, pnode.owner) for pnode in query.pnodes for kind in "vo"]
             # Rules whose outputs have one outline share this one.
@@ -74,7 +75,7 @@ class Encoder:
             atom = matches_atom("query", len(query.pnodes), names)
             key = ["query", *numbered("k", len(query.pnodes))]
             rows = self._rows[query, text] = self._rule(APPLY, atom, key, action)
-        rows += (*question, *map(self._number, blanks))
+        rows += (*question, *integers)
 
     def _rule(self, phase: str, atom: str, key: list[str], action: Outline) -> list[int]:
         blanks = numbered("i", len(action[1]))
@@ -91,10 +92,11 @@ class Encoder:
                 self.rearrangements.name_shapes(number)
             return number
         if blank not in self._parts:
+            integers = list(map(self._number, blank.outline[1]))
             self._parts[blank] = len(self._parts)
             self.egraph.declare(f"(constructor Part{blank.arity}_ (i64 {'E ' * blank.arity}) E)")
             rows = self._rule(
                 UPKEEP, f"(= part {blank.head.format('k0_')})", ["k0_"], blank.outline
             )
-            rows += (self._parts[blank], *map(self._number, blank.outline[1]))
+            rows += (self._parts[blank], *integers)
         return self._parts[blank]
