@@ -52,9 +52,9 @@ def following(context: Context, y: Term, f: Term, x: Value, m: IndexMap) -> Valu
 
 @register
 @needs_context
-def following_units(context: Context, y: Term, f: Term, x: Value, shape: Shape) -> Value | None:
-    """`y`, computed with `x` in this shape, which differs from its own only in axes of size 1."""
-    frame, member = _member(context, y, f, x)
+def following_units(context: Context, f: Term, x: Value, shape: Shape) -> Value | None:
+    """`f`, computed with `x` in this shape, which differs from its own only in axes of size 1."""
+    frame, member = _member(context, f, f, x)
     if frame is None or member is None or not member.axes:
         return None
     p = as_permutation(member.shape, IDENTITY, shape)
@@ -63,7 +63,7 @@ def following_units(context: Context, y: Term, f: Term, x: Value, shape: Shape) 
         frame.sizes[a] != n for a, n in zip(member.axes, member.shape, strict=True)
     ):
         return None
-    return _permuted(context, y, f, frame, member.axes, p, RESHAPED)
+    return _permuted(context, f, f, frame, member.axes, p, RESHAPED)
 
 
 @register
