@@ -143,8 +143,8 @@ class Pipeline:
 
     def _record(self, saturated: Saturated, result: Graph) -> None:
         report = self.report
-        report.enodes += len(saturated.nodes)
-        report.eclasses += len({node.eclass for node in saturated.nodes})
+        report.enodes += len(nodes := saturated.nodes)
+        report.eclasses += len({node[2] for node in nodes})
         report.iterations += saturated.iterations
         report.stopped_rules += saturated.stopped_rules
         report.stop_reason = report.stop_reason.joined(saturated.stop_reason)

@@ -7,6 +7,7 @@ price follows from the forms that are chosen.
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from rewrite_engine.search.saturated import ENode, Saturated
 NEW = -1
 """The position in the graph of a node that it does not have."""
 
+_SIGNATURE = operator.itemgetter(0)
 _BIAS_SHARE = 2.0**-16
 """A unit of bias, as a share of the smallest real cost."""
 _NOVELTY = 1.25
@@ -49,9 +51,6 @@ class Problem:
         self.cost = cost
         self.conversions = conversions
         self.rank_limit = rank_limit
-        self.layouts: list[tuple[int, Shape]] = []
-        self.value: list[int] = []
-        """By layout. The graph's values are numbered in its order."""
         self.edges: dict[int, dict[int, IndexMap]] = defaultdict(dict)
         """From each e-class to its neighbours."""
         self.makers: dict[int, tuple[str, ...]] = {}
@@ -62,23 +61,24 @@ class Problem:
         """The values that are constants, and need no computing."""
         self.ceilings: dict[int, int] = {}
         """The values that the graph's forms have in a rank past the limit, and that rank."""
-        self._numbers: dict[tuple[int, Shape], int] = {}
-        signatures, given = saturated.signatures, set(saturated.given)
-        is_form = [saturated.has_views or not rearranges(s.op) for s in signatures]
-        made = sorted(
-            node for node in saturated.nodes if is_form[node.signature] and node not in given
-        )
-        self._value_of = self._join_values([*saturated.given, *made])
-        numbers = dict.fromkeys([node.signature for node in (*saturated.given, *made)])
-        self._costs = {number: cost(signatures[number]) for number in numbers}
+        signatures, given = saturated.signatures, saturated.given
+        is_form = [saturated.has_views or not rearranges(op) for op, _, _ in signatures]
+        made = sorted([node for node in saturated.made if is_form[node[0]]])
+        self._value_of = self._join_values(given + made)
+        self._costs = {n: cost(signatures[n]) for n in set(map(_SIGNATURE, given + made))}
         least = min([c for c in self._costs.values() if 0 < c < math.inf], default=1.0)
         self.unit = _BIAS_SHARE * least
-        own = [self._costs[node.signature] for node in saturated.given]
-        self.penalty = 1e3 * max(sum([c for c in own if c < math.inf]), least)
+        self.given_costs = list(map(self._costs.__getitem__, map(_SIGNATURE, given)))
+        self.penalty = 1e3 * max(sum(filter(math.isfinite, self.given_costs)), least)
         """What a forbidden node costs that must stay. Any other cost weighs less."""
-        self.given = self._given_options(is_form)
-        """For each node of the graph."""
+        layouts = [(node[2], signatures[node[0]][2][0]) for node in given]
+        self.layouts = list(dict.fromkeys(layouts))
+        self.value = [self._value_of[eclass] for eclass, _ in self.layouts]
+        """By layout. The graph's values are numbered in its order."""
+        self._numbers = dict(zip(self.layouts, itertools.count()))
         self.given_count = len(self.layouts)
+        self.given = self._given_options(list(map(self._numbers.__getitem__, layouts)), is_form)
+        """For each node of the graph."""
         self.roots = [self.given[output].layout for output in saturated.graph.outputs]
         self._add_new_forms(made)
         self.named_count = len(self.layouts)
@@ -87,8 +87,9 @@ class Problem:
     def _join_values(self, nodes: list[ENode]) -> dict[int, int]:
         """For each e-class, its value."""
         saturated, signatures = self.saturated, self.saturated.signatures
-        for number, children, eclass in saturated.nodes if saturated.maps else ():
-            if (m := saturated.maps.get(number)) and eclass != children[0]:
+        for number, children, eclass in saturated.edges:
+            if eclass != children[0]:
+                m = saturated.maps[number]
                 self.edges[children[0]][eclass] = m
                 if number in saturated.makers:
                     self.makers[eclass] = saturated.makers[number]
@@ -97,11 +98,8 @@ class Problem:
         # The forms of an op with several results are one value too, with no conversions.
         alike: dict[int, dict[int, None]] = defaultdict(dict)
         first: dict[tuple[int, str], int] = {}
-        tuples = {
-            n.eclass: signatures[n.signature].op
-            for n in nodes
-            if signatures[n.signature].type.items
-        }
+        several = {number for number, s in enumerate(signatures) if s.type.items}
+        tuples = {n[2]: signatures[n[0]].op for n in nodes if n[0] in several} if several else {}
         for _, children, eclass in nodes if tuples else ():
             if len(children) == 1 and (op := tuples.get(children[0])):
                 whole = first.setdefault((value_of[eclass], op.name), children[0])
@@ -118,30 +116,31 @@ class Problem:
             self.value.append(self._value_of[eclass])
         return number
 
-    def _given_options(self, is_form: list[bool]) -> list[Option]:
+    def _given_options(self, layouts: list[int], is_form: list[bool]) -> list[Option]:
         saturated, options, seen = self.saturated, [], set()
-        layouts: list[int] = []
-        for position, (node, enode) in enumerate(
-            zip(saturated.graph.nodes, saturated.given, strict=True)
-        ):
-            layouts.append(layout := self.layout(enode.eclass, node.type.shape))
-            signature, value = saturated.signatures[enode.signature], self.value[layout]
-            if node.type.stored:
+        signatures, replaced, forms = saturated.signatures, saturated.replaced, self.forms
+        columns = saturated.graph.nodes, saturated.given, layouts, self.given_costs
+        for position, (node, enode, layout, cost) in enumerate(zip(*columns, strict=True)):
+            signature, value, bias = signatures[enode[0]], self.value[layout], self.unit
+            if node.op.name in self.conversions:
+                cost, bias = self.weigh(signature, cost, value)
+                bias /= _NOVELTY
+            elif node.type.stored:
                 self.stored.add(value)
-            cost, bias = self.weigh(signature, self._costs[enode.signature], value)
-            if cost > self.penalty or (saturated.replaced and enode in saturated.replaced):
+            if cost > self.penalty or (replaced and enode in replaced):
                 cost = self.penalty
-            operands = tuple(map(layouts.__getitem__, node.inputs))
-            option = record(
-                Option, (layout, operands, cost, bias / _NOVELTY, signature, position, node.rules)
-            )
+            operands = tuple(map(layouts.__getitem__, node.inputs)) if node.inputs else ()
+            option = record(Option, (layout, operands, cost, bias, signature, position, node.rules))
             options.append(option)
-            if is_form[enode.signature] and enode not in seen:
+            if is_form[enode[0]] and enode not in seen:
                 seen.add(enode)
-                self.forms[value].append(option)
-                for port in (layout, *operands) if layout not in operands else ():
-                    if (rank := len(self.layouts[port][1])) > self.rank_limit:
-                        self.ceilings[self.value[port]] = max(rank, self.ceiling(self.value[port]))
+                forms[value].append(option)
+        if high := {n for n, (_, shape) in enumerate(self.layouts) if len(shape) > self.rank_limit}:
+            for form in itertools.chain.from_iterable(forms.values()):
+                if form.layout not in form.operands:
+                    for port in high.intersection((form.layout, *form.operands)):
+                        rank, value = len(self.layouts[port][1]), self.value[port]
+                        self.ceilings[value] = max(rank, self.ceiling(value))
         return options
 
     def _add_new_forms(self, made: list[ENode]) -> None:
@@ -150,12 +149,16 @@ class Problem:
             number, children, eclass = node
             _, types, type = signature = saturated.signatures[number]
             layout = self.layout(eclass, type.shape)
-            operands = tuple(map(self.layout, children, [operand.shape for operand in types]))
+            shapes = [operand.shape for operand in types]
+            operands = tuple(map(self.layout, children, shapes))
+            is_high = max(map(len, (type.shape, *shapes))) > self.rank_limit
             cost, bias = self.weigh(signature, self._costs[number], value := self.value[layout])
             cost = self.penalty if saturated.replaced and node in saturated.replaced else cost
             if value not in given_values and len(type.shape) > self.rank_limit:
                 self.ceilings[value] = max([self.ceiling(value), *[len(t.shape) for t in types]])
-            if cost < math.inf and not any(map(self._is_too_high, (layout, *operands))):
+            if cost < math.inf and not (
+                is_high and any(map(self._is_too_high, (layout, *operands)))
+            ):
                 rules = saturated.makers.get(number, ("",))
                 self.forms[value].append(
                     record(Option, (layout, operands, cost, bias, signature, NEW, rules))

@@ -11,7 +11,7 @@ and would take the sixth `join3` for `join36`.
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -94,33 +94,37 @@ class Contents:
     """The e-graph read back, with its e-classes numbered from 0."""
 
     def __init__(self, database: Database) -> None:
-        self._tables, integer = database.tables(), database.to_integer
-        self._integer = integer
-        classes: dict[Any, int] = defaultdict(itertools.count().__next__)
-        self._classes = classes
-        self.refs = {integer(r.inputs[0]): classes[r.output] for r in self._tables["Ref"].rows}
-        self.nodes: list[tuple[int, int, int]] = []
-        """Signature, operands and e-class."""
-        for row in self._tables["Node"].rows:
-            signature, operands = row.inputs
-            self.nodes.append((integer(signature), classes[operands], classes[row.output]))
-        self._pairs = {classes[row.output]: row for row in self._tables["Pair"].rows}
+        self._tables, self._integer = database.tables(), database.to_integer
+        self._classes: dict[Any, int] = defaultdict(itertools.count().__next__)
+        self._pairs = {row.output: row for row in self._tables["Pair"].rows}
 
-    def rows(self, table: str, integers: int) -> list[tuple[int, ...]]:
-        """Of a table that has so many integers, and then e-classes."""
-        rows = [row.inputs for row in self._tables[table].rows] if table in self._tables else []
+    def classes(self, refs: Sequence[int]) -> list[int]:
+        """A `Ref` that nothing reads is an e-class of its own."""
+        integer = self._integer
+        found = {integer(row.inputs[0]): row.output for row in self._tables["Ref"].rows}
+        return list(map(self._classes.__getitem__, map(found.get, refs, refs)))
+
+    def nodes(self, signatures: Container[int]) -> list[tuple[int, Any, int]]:
+        """Of those that have one of these signatures: that, the operands, and the e-class."""
+        integer, classes = self._integer, self._classes
         return [
-            (*map(self._integer, row[:integers]), *map(self._classes.__getitem__, row[integers:]))
-            for row in rows
+            (signature, inputs[1], classes[row.output])
+            for row in self._tables["Node"].rows
+            if (signature := integer((inputs := row.inputs)[0])) in signatures
         ]
 
-    def operands(self, top: int, arity: int) -> tuple[int, ...]:
-        if arity < 2:
-            return (top,)[:arity]
+    def rows(self, table: str, integers: int) -> list[tuple[Any, ...]]:
+        """Of a table that has so many integers, and then what `operands` takes."""
+        rows = [row.inputs for row in self._tables[table].rows] if table in self._tables else []
+        return [(*map(self._integer, row[:integers]), *row[integers:]) for row in rows]
+
+    def operands(self, top: Any, arity: int) -> tuple[int, ...]:
+        if arity == 1:
+            return (self._classes[top],)
         heap = [top, top]
         for index in range(1, arity):
-            heap += map(self._classes.__getitem__, self._pairs[heap[index]].inputs)
-        return tuple(heap[arity:])
+            heap += self._pairs[heap[index]].inputs
+        return tuple(map(self._classes.__getitem__, heap[arity : 2 * arity]))
 
 
 class EGraph:

@@ -29,7 +29,7 @@ class Encoder:
         self._parts: dict[Part, int] = {}
 
     def load(self, graph: Graph, numbers: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Gives for each node its `Ref` and that of its operands. An opaque node is a leaf."""
+        """Gives for each node its `Ref` and that of its operands. An opaque node is no more."""
         egraph, layouts = self.egraph, self.rearrangements
         nodes, pairs = egraph.relation("nodes", 3), egraph.relation("pairs", 3)
         refs: list[int] = []
@@ -56,7 +56,8 @@ class Encoder:
                 if not operand.constant:
                     nodes.rows += (top, layouts.edge(inverted(m), operand), index)
             refs.append(index)
-            nodes.rows += (index, number, top)
+            if node.op.variant != OPAQUE:
+                nodes.rows += (index, number, top)
         egraph.run_once(
             egraph.add_rule(None, nodes("id", "s", "a"), "(union (Ref id) (Node s (Ref a)))"),
             egraph.add_rule(None, pairs("id", "l", "r"), "(union (Ref id) (Pair (Ref l) (Ref r)))"),
@@ -87,7 +88,7 @@ class Encoder:
         if isinstance(blank, int):
             return blank
         if not isinstance(blank, Part):
-            number = self.signatures.number(blank)
+            number = self.signatures.derive(blank)
             if self.rearrangements:
                 self.rearrangements.name_shapes(number)
             return number

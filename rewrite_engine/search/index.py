@@ -84,7 +84,9 @@ class Index:
             if added := self._matchers([kind], numbers[0]):
                 matchers += added
                 for number in numbers:
-                    self._try(number, added)
+                    # Most are known not to fit, and this is the quickest way past those.
+                    if number not in self._memos or self._memos[number].get(kind.pnode, True):
+                        self._try(number, added)
 
     def add(self, number: int) -> None:
         op = self.signatures[number].op

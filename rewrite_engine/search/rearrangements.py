@@ -57,6 +57,8 @@ class Rearrangements:
         self.signatures = signatures
         self.maps: dict[int, IndexMap] = {}
         """By the signature of an edge."""
+        self.spelled: dict[int, int] = {}
+        """For the signature of a permute that moves data, that of its edge."""
         self.question = egraph.number("between")
         pnodes = [s for query in queries for s in query.pnodes if not s.pattern.takes_any_shape]
         self.spells_permutes, self._spells_views = (
@@ -121,6 +123,8 @@ class Rearrangements:
         (operand,) = signature.operands
         m = map_of(signature.op, operand)
         edge = self.edge(m, operand) if m.atoms else None
+        if edge is not None:
+            self.spelled[number] = edge
         if self.spells_permutes and edge != number:
             relation = self._spelled_views if edge is None else self._spelled_edges
             relation.rows.extend((number, edge or 0))
@@ -164,4 +168,4 @@ class Rearrangements:
                     permute_signature(source, p) if permuted(source.shape, p) == shape else None
                 )
             if signature is not None:
-                self._answers.rows.extend((edge, before, after, self.signatures.number(signature)))
+                self._answers.rows.extend((edge, before, after, self.signatures.derive(signature)))

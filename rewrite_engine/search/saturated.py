@@ -9,6 +9,7 @@ from rewrite_engine.ir.terms import Graph, Signature
 from rewrite_engine.language.query import Query
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.layouts.index_maps import IndexMap
+from rewrite_engine.layouts.spelling import rearranges
 from rewrite_engine.limits import StopReason
 
 
@@ -38,9 +39,12 @@ class Saturated:
     """If not, an e-class is an order of elements in any shape, and `maps` has the edges."""
     maps: dict[int, IndexMap] = field(default_factory=dict)
     """By signature."""
-    nodes: list[ENode] = field(default_factory=list)
     given: list[ENode] = field(default_factory=list)
-    """Each node of the graph, over e-classes. Its views and permutes may be no e-nodes."""
+    """Each node of the graph, over e-classes. Its views may be no e-nodes."""
+    made: list[ENode] = field(default_factory=list)
+    """The e-nodes that the graph does not have."""
+    edges: list[ENode] = field(default_factory=list)
+    """Those of either list that have a map."""
     replaced: set[ENode] = field(default_factory=set)
     """Those that a replacement rule has done away with."""
     watched: list[Match] = field(default_factory=list)
@@ -57,3 +61,14 @@ class Saturated:
     iterations: int = 0
     stop_reason: StopReason = StopReason.SATURATED
     stopped_rules: list[str] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> list[ENode]:
+        """All the e-nodes, the graph's own first."""
+        signatures = self.signatures
+        own = [
+            node
+            for node in self.given
+            if self.has_views or node[1] != (node[2],) or not rearranges(signatures[node[0]].op)
+        ]
+        return [*dict.fromkeys(own), *self.made]

@@ -9,7 +9,7 @@ from operator import itemgetter
 from rewrite_engine.ir.terms import OPAQUE, Graph, record
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
-from rewrite_engine.layouts.spelling import PERMUTE, map_of, rearranges
+from rewrite_engine.layouts.spelling import PERMUTE, rearranges
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.search.applier import Applier
 from rewrite_engine.search.database import open_database
@@ -168,31 +168,27 @@ class _Runner:
 
     def read_back(self, contents: Contents) -> None:
         result, signatures, layouts = self.result, self.signatures, self.rearrangements
-        classes = list(map(contents.refs.__getitem__, self.refs))
-        # The graph's own nodes come first, which makes the order, and so ties, repeatable.
-        nodes: dict[ENode, None] = {}
-        for node, number, eclass in zip(result.graph.nodes, self.given, classes, strict=True):
-            enode = record(ENode, (number, tuple(map(classes.__getitem__, node.inputs)), eclass))
-            result.given.append(enode)
-            if not layouts or not layouts.hides(node.op):
-                nodes[enode] = None
-                continue
-            (operand,) = signatures[number].operands
-            m = map_of(node.op, operand)
-            if m.atoms:
-                nodes[enode] = None
-                if remover := result.removers.get(layouts.edge(m, operand)):
-                    result.removers.setdefault(number, remover)
-
-        replaced = set(contents.rows("replaced", 1))
-        for number, top, eclass in contents.nodes:
-            op, operands, _ = signatures[number]
-            if op.variant != OPAQUE:
-                children = (top,) if len(operands) == 1 else contents.operands(top, len(operands))
-                nodes[enode := record(ENode, (number, children, eclass))] = None
-                if replaced and (number, top) in replaced:
-                    result.replaced.add(enode)
-        result.nodes = list(nodes)
+        classes = contents.classes(self.refs)
+        result.given = [
+            record(ENode, (number, tuple(map(classes.__getitem__, node.inputs)), eclass))
+            for node, number, eclass in zip(result.graph.nodes, self.given, classes, strict=True)
+        ]
+        # An e-node whose signature no output has is one of the graph's own.
+        found = contents.nodes(signatures.derived | result.maps.keys())
+        nodes = [
+            record(ENode, (number, contents.operands(top, len(signatures[number][1])), eclass))
+            for number, top, eclass in found
+        ]
+        given = set(result.given)
+        result.made = [node for node in nodes if node not in given]
+        result.edges = [node for node in nodes if node[0] in result.maps]
+        if replaced := set(contents.rows("replaced", 1)):
+            result.replaced = {
+                n for n, row in zip(nodes, found, strict=True) if row[:2] in replaced
+            }
+        for number, edge in layouts.spelled.items() if layouts else ():
+            if edge in result.removers:
+                result.removers.setdefault(number, result.removers[edge])
         for query in self.joins.numbers:
             if query.rule.name == self.joins.watched:
                 result.watched += self.matches(query, contents)
@@ -201,7 +197,7 @@ class _Runner:
         """Whole or not."""
         index = self.index
         for count in range(1, len(query.pnodes) + 1):
-            for number, *row in sorted(contents.rows(f"matches{count}_", 1 + count)):
+            for number, *row in contents.rows(f"matches{count}_", 1 + count):
                 key, values, tops = row[:count], row[count::2], row[count + 1 :: 2]
                 if (
                     number == self.joins.numbers[query]
@@ -211,6 +207,12 @@ class _Runner:
                     for own, value, top in zip(key, values, tops, strict=True):
                         signature = index.keys[own][0]
                         arity = len(self.signatures[signature].operands)
-                        nodes.append(ENode(signature, contents.operands(top, arity), value))
+                        nodes.append(
+                            ENode(
+                                signature,
+                                contents.operands(top, arity),
+                                *contents.operands(value, 1),
+                            )
+                        )
                     fits = [index.fit(*pair) for pair in zip(query.pnodes, key, strict=False)]
                     yield Match(query, nodes, fits, bindings)

@@ -10,8 +10,14 @@ from rewrite_engine.ir.terms import Signature
 class Signatures(list[Signature]):
     def __init__(self) -> None:
         self._numbers: dict[Signature, int] = {}
+        self.derived: set[int] = set()
+        """Those of which rules may make e-nodes."""
         self.tags: dict[Hashable, int] = defaultdict(itertools.count().__next__)
         """A number for each shape or parameter that two ops of a pattern must agree on."""
+
+    def derive(self, signature: Signature) -> int:
+        self.derived.add(number := self.number(signature))
+        return number
 
     def number(self, signature: Signature) -> int:
         number = self._numbers.setdefault(signature, len(self))

@@ -77,7 +77,7 @@ def random_egraph(rng):
         reads = rng.sample(range(count + 3), rng.randint(1, 2))
         add(rng.randrange(1, count + 3), reads, rng.randint(0, 9))
     graph = Graph(nodes, (count - 1, rng.randrange(count)))
-    return Saturated(graph, signatures, True, nodes=enodes, given=given)
+    return Saturated(graph, signatures, True, given=given, made=enodes[count:])
 
 
 def extracted(saturated, seconds=60):
