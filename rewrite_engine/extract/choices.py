@@ -128,7 +128,7 @@ class _Choices:
 
     def _add_table(self, number: int) -> None:
         own, read = self.own.get(number, []), self.read.get(number, [])
-        if not own and number in self.structure.problem.stored:
+        if not own and self.structure.problem.leaves.get(number):
             return  # Any layout of it can be stored.
         needed = list(self.needed.get(number, ()))
         scope = self.scopes[number] = sorted({*own, *[choice for choice, _ in read]})

@@ -5,15 +5,16 @@ Spelling a conversion is dear, and few are ever made. So where the costs allow i
 chosen cost more, it is *priced*: each one as the cheapest chain through the value's layouts.
 """
 
+import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rewrite_engine.extract.problem import NEW, Option, Problem
-from rewrite_engine.ir.sizes import Dim, product
+from rewrite_engine.ir.sizes import Shape, product
 from rewrite_engine.ir.terms import Signature, Type
 from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, then
 from rewrite_engine.layouts.spelling import (
@@ -29,6 +30,9 @@ Matrix = Any
 
 Chain = list[Option]
 
+Likeness = tuple[tuple[int, ...], ...]
+"""For each layout, numbers for its order, the sizes of its axes, and the sequence of those."""
+
 _MOST_BIAS = 200
 """Of a conversion, in units."""
 
@@ -38,14 +42,12 @@ class Estimate(NamedTuple):
 
     permute: float
     view: float
-    likeness: tuple[tuple[int, int], ...]
-    """For each layout, a number for its order, and one for the sizes of its axes."""
+    likeness: Likeness
 
     def matrix(self) -> Matrix:
-        is_reordered, is_resized = (
-            np.not_equal.outer(n, n) for n in zip(*self.likeness, strict=True)
-        )
-        matrix = np.where(is_reordered, self.permute + self.view * is_resized, self.view)
+        order, sizes, sequence = (np.equal.outer(n, n) for n in zip(*self.likeness, strict=True))
+        # Without a view, a permute keeps the sizes of the axes, and changes their sequence.
+        matrix = np.where(order, self.view, self.permute + self.view * (~sizes | sequence))
         np.fill_diagonal(matrix, 0)
         return _bordered(matrix)
 
@@ -76,7 +78,7 @@ class Conversions:
         """The least that a permute of the value costs; the same with its bias; that of a view."""
         problem, type = self.problem, self._type(value)
         size = product(type.shape)
-        key = size, type.dtype, type.device, type.constant, value in problem.stored
+        key = size, type.dtype, type.device, type.constant, problem.leaves.get(value)
         if key not in self._floors:
             sample = type.with_shape((size, 1))
             both = permute_signature(sample, (1, 0)), view_signature(sample, (size,))
@@ -95,15 +97,12 @@ class Conversions:
         if not self._converts(value) or self._is_priced(value):
             return None
         _, permute, view = self._floor(value)
-        orders: dict[int, int] = {}
-        sizes: dict[frozenset[Dim], int] = {}
+        numbers: dict[Hashable, int] = {}
         likeness = []
-        for layout in layouts:
-            eclass, shape = problem.layouts[layout]
-            own = frozenset([*shape, -len(shape)])
-            likeness.append(
-                (orders.setdefault(eclass, len(orders)), sizes.setdefault(own, len(sizes)))
-            )
+        for eclass, shape in map(problem.layouts.__getitem__, layouts):
+            sizes, sequence = _traits(shape)
+            traits = eclass, sizes, sequence or (eclass, None)
+            likeness.append(tuple([numbers.setdefault(trait, len(numbers)) for trait in traits]))
         return Estimate(permute, view, tuple(likeness))
 
     def _converts(self, value: int) -> bool:
@@ -264,6 +263,13 @@ class Conversions:
             if end in edges[middle]
         )
         return next((m for m in through if m is not None and m.atoms), None)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _traits(shape: Shape) -> tuple[Hashable, Shape]:
+    """Its sizes, and their sequence. That says nothing where two are equal, and is then empty."""
+    long = tuple([size for size in shape if size != 1])
+    return frozenset(Counter(shape).items()), long if len(set(long)) == len(long) else ()
 
 
 def _weight(chain: Chain | None) -> float:

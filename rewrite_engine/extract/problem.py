@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.ir.sizes import Shape
-from rewrite_engine.ir.terms import MOVED, Signature, record
+from rewrite_engine.ir.terms import MOVED, OPAQUE, Signature, record
 from rewrite_engine.layouts.index_maps import IndexMap, inverted
 from rewrite_engine.layouts.spelling import rearranges
 from rewrite_engine.search.saturated import ENode, Saturated
@@ -57,8 +57,8 @@ class Problem:
         """By e-class: the rules that made an edge to it."""
         self.forms: dict[int, list[Option]] = defaultdict(list)
         """By value, those of the graph first."""
-        self.stored: set[int] = set()
-        """The values that are constants, and need no computing."""
+        self.leaves: dict[int, bool] = {}
+        """The values that no op computes, and whether each is a stored constant."""
         self.ceilings: dict[int, int] = {}
         """The values that the graph's forms have in a rank past the limit, and that rank."""
         signatures, given = saturated.signatures, saturated.given
@@ -125,8 +125,8 @@ class Problem:
             if node.op.name in self.conversions:
                 cost, bias = self.weigh(signature, cost, value)
                 bias /= _NOVELTY
-            elif node.type.stored:
-                self.stored.add(value)
+            elif not node.inputs and node.op.variant == OPAQUE:
+                self.leaves[value] = node.type.stored
             if cost > self.penalty or (replaced and enode in replaced):
                 cost = self.penalty
             operands = tuple(map(layouts.__getitem__, node.inputs)) if node.inputs else ()
@@ -178,13 +178,13 @@ class Problem:
         op, operands, type = signature
         if op.name not in self.conversions or len(operands) != 1:
             return cost, _NOVELTY * self.unit
-        if type.constant and value in self.stored:
+        if type.constant and self.leaves.get(value):
             return cost, _NOVELTY * self.unit / 2
         if type.constant:
             live = [t._replace(constant=False) for t in (*operands, type)]
             cost = _UNSTORED * self.unit if self.cost(Signature(op, (live[0],), live[1])) else cost
-        # A conversion on a narrower type is preferred even where it is free.
-        return cost, _NOVELTY * self.unit * (4 + type.dtype.itemsize)
+        # Even a free conversion is best on a narrow type, and off an input, which may need a copy.
+        return cost, _NOVELTY * self.unit * (4 + type.dtype.itemsize + (value in self.leaves) / 8)
 
 
 def components(vertices: list[int], neighbours: Mapping[int, Collection[int]]) -> dict[int, int]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rewrite_engine.extract.conversions import Estimate, Matrix
+from rewrite_engine.extract.conversions import Estimate, Likeness, Matrix
 
 _PERMUTE = 1 << 20
 """In counting conversions, a permute stands for so many views: more than a value ever has."""
@@ -40,7 +40,7 @@ def value_table(prices: Estimate | Matrix, wiring: Wiring, costs: Sequence[Seque
 
 
 @functools.lru_cache(maxsize=1 << 10)
-def _counts(likeness: tuple[tuple[int, int], ...], wiring: Wiring) -> tuple[Any, Any]:
+def _counts(likeness: Likeness, wiring: Wiring) -> tuple[Any, Any]:
     """Of permutes and of views. They are the same for tensors of any size."""
     both = _converting(Estimate(_PERMUTE, 1, likeness).matrix(), wiring)
     views = np.where(np.isinf(both), 0, both) % _PERMUTE

@@ -8,7 +8,7 @@ from rewrite_engine.ir.terms import MOVED, RESHAPED, Term, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.registry import needs_context, register
 from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, refine
-from rewrite_engine.layouts.permutations import Permutation, is_identity, permuted
+from rewrite_engine.layouts.permutations import Permutation, is_identity, keeps_order, permuted
 from rewrite_engine.layouts.spelling import as_permutation, view
 
 from .frames import Frame, Member, build_frame
@@ -34,7 +34,7 @@ def following(context: Context, y: Term, f: Term, x: Value, m: IndexMap) -> Valu
     if frame is None or member is None or not member.axes:
         return None
     if (p := as_permutation(member.shape, m)) is not None:
-        return _permuted(context, y, f, frame, member.axes, p)
+        return _permuted(context, y, f, frame, _order(frame, member.axes, p))
     if (refinement := refine(member.shape, m.atoms)) is None:
         return None
     own_pieces = dict(zip(member.axes, refinement.first, strict=True))
@@ -57,13 +57,10 @@ def following_units(context: Context, f: Term, x: Value, shape: Shape) -> Value 
     frame, member = _member(context, f, f, x)
     if frame is None or member is None or not member.axes:
         return None
-    p = as_permutation(member.shape, IDENTITY, shape)
+    order = _order(frame, member.axes, as_permutation(member.shape, IDENTITY, shape) or ())
     # What moves no data in `x` is no reason to move any in the op's other tensors.
-    if p is None or any(
-        frame.sizes[a] != n for a, n in zip(member.axes, member.shape, strict=True)
-    ):
-        return None
-    return _permuted(context, f, f, frame, member.axes, p, RESHAPED)
+    is_idle = keeps_order(tuple(frame.sizes), order)
+    return _permuted(context, f, f, frame, order, RESHAPED) if is_idle else None
 
 
 @register
@@ -116,23 +113,20 @@ def _may_reshape(f: Term) -> bool:
     return "::" not in f.name or f.name.startswith("quantized_decomposed::")
 
 
-def _permuted(
-    context: Context,
-    y: Term,
-    f: Term,
-    frame: Frame,
-    axes: tuple[int, ...],
-    p: Permutation,
-    *notes: str,
-) -> Value | None:
-    """`y`, computed with these axes of the frame permuted by `p`. The others stay put."""
-    places = list(range(frame.rank))
+def _order(frame: Frame, axes: tuple[int, ...], p: Permutation) -> Permutation:
+    """Of the frame's axes, with these permuted by `p`. The others stay put."""
+    order = list(range(frame.rank))
     for place, axis in zip(axes, permuted(axes, p), strict=True):
-        places[place] = axis
-    if (key := (y, f, order := tuple(places), notes)) not in context.memo:
-        context.memo[key] = (
-            None if is_identity(order) else _restored(permuting(f, frame, order, *notes), y, f)
-        )
+        order[place] = axis
+    return tuple(order)
+
+
+def _permuted(
+    context: Context, y: Term, f: Term, frame: Frame, order: Permutation, *notes: str
+) -> Value | None:
+    if (key := (y, f, order, notes)) not in context.memo:
+        moved = None if is_identity(order) else permuting(f, frame, order, *notes)
+        context.memo[key] = _restored(moved, y, f)
     found: Value | None = context.memo[key]
     return found
 
