@@ -1,7 +1,7 @@
 """Answering a key: the rule's conditions and output run, and the e-graph is told the outcome."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
 from rewrite_engine.language.applying import RuleFailed, outputs
@@ -18,7 +18,8 @@ _SPARE_AXES = 1
 """Two permutes within the rank limit may meet only in a form past it, which is never extracted."""
 
 
-class _Output(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Output:
     """One of those that a rule gives for a key. It holds in any e-graph."""
 
     rank: int
@@ -49,7 +50,9 @@ class Applier:
         self.given_count = len(self.signatures)
         self._hidden = encoder.rearrangements.hidden if encoder.rearrangements else ()
         self._outliner = Outliner(self._hidden)
-        self._ranks: dict[Value, int] = {}
+        self._encoded: dict[tuple[Query, tuple[Value, ...]], _Output] = {}
+        self._numbered: dict[_Output, list[tuple[str, list[int]]]] = {}
+        """All operands of a long `cat` are answered with one output, which is gone over once."""
 
     def answer(self, query: Query, question: tuple[int, ...]) -> None:
         rule, result, memo = query.rule.name, self.result, self.context.memo
@@ -63,22 +66,27 @@ class Applier:
             return
         result.calls[rule] += 1
         first_new = len(self.signatures)
-        for rank, actions, removed, built in found:
-            if rank > self.rank_limit + _SPARE_AXES and rank > self._highest(matched):
+        for output in found:
+            if output.rank > self.rank_limit + _SPARE_AXES and output.rank > self._highest(matched):
                 result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
                 continue
             result.answered.add(rule)
-            for action in actions:
-                self.encoder.add(query, question, action)
+            for text, integers in self._numbered.get(output) or self._number(output, rule):
+                self.encoder.add(query, question, text, integers)
             if self.encoder.rearrangements:
                 self.encoder.rearrangements.name_shapes(*matched)
-            for position in removed:
+            for position in output.removed:
                 result.removers.setdefault(matched[position], rule)
-            for number in map(self.signatures.number, built):
-                if number < self.given_count:
-                    result.makers.setdefault(number, (rule,))
         for number in range(first_new, len(self.signatures)):
             result.makers[number] = self._makers(number, rule, matched)
+
+    def _number(self, output: _Output, rule: str) -> list[tuple[str, list[int]]]:
+        actions = [(text, self.encoder.integers(blanks)) for text, blanks in output.actions]
+        self._numbered[output] = actions
+        for number in map(self.signatures.number, output.built):
+            if number < self.given_count:
+                self.result.makers.setdefault(number, (rule,))
+        return actions
 
     def _outputs(
         self, query: Query, key: Sequence[int], matched: list[int]
@@ -94,10 +102,15 @@ class Applier:
             found = outputs(query, bindings, [root.type for root in roots], self.context)
         except RuleFailed as error:
             raise error.at(query.rule, self.place(matched[0])) from error.__cause__
-        return [self._encoded(query, roots, values) for _, values in found]
+        encoded = []
+        for _, values in found:
+            if (known := (query, (*roots, *values))) not in self._encoded:
+                self._encoded[known] = self._encode(query, roots, values)
+            encoded.append(self._encoded[known])
+        return encoded
 
-    def _encoded(self, query: Query, roots: list[Value], values: Sequence[Value]) -> _Output:
-        output = _Output(max(map(self._rank, values)), [], [], [])
+    def _encode(self, query: Query, roots: list[Value], values: Sequence[Value]) -> _Output:
+        output = _Output(_highest_rank(values), [], [], [])
         for root, value, (name, position) in zip(roots, values, query.placed_roots, strict=True):
             output.actions.append(self._outliner.equality(root, value))
             if position is None or not isinstance(root, Term):
@@ -113,18 +126,6 @@ class Applier:
                 output.built.append(value.signature())
         return output
 
-    def _rank(self, value: Value) -> int:
-        """The highest in a rule's output."""
-        highest = 0
-        while type(value) is Term and len(value.operands) == 1:
-            highest, value = max(highest, len(value.type.shape)), value.operands[0]
-        if type(value) is not Term:
-            return highest
-        # Each operand of a long `cat` is answered with the same term.
-        if value not in self._ranks:
-            self._ranks[value] = max(value.rank, 0, *map(self._rank, value.operands))
-        return max(highest, self._ranks[value])
-
     def _highest(self, matched: list[int]) -> int:
         signatures = map(self.signatures.__getitem__, matched)
         return max(len(type.shape) for s in signatures for type in (s.type, *s.operands))
@@ -137,3 +138,15 @@ class Applier:
             return (rule,)
         earlier = [m for s in matched if signatures[s].op.name == name for m in makers.get(s, ())]
         return tuple(dict.fromkeys([*earlier, rule]))
+
+
+def _highest_rank(outputs: Sequence[Value]) -> int:
+    """Of the terms that a rule built."""
+    terms = [value for value in outputs if type(value) is Term]
+    seen = set(terms)
+    for term in terms:
+        for operand in term.operands:
+            if type(operand) is Term and operand not in seen:
+                seen.add(operand)
+                terms.append(operand)
+    return max([len(term.type.shape) for term in terms], default=0)

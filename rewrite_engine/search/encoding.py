@@ -13,7 +13,7 @@ from rewrite_engine.layouts.index_maps import inverted
 from rewrite_engine.layouts.spelling import map_of
 from rewrite_engine.search.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, numbered
 from rewrite_engine.search.joins import matches_atom, variable
-from rewrite_engine.search.outlines import Outline, Part
+from rewrite_engine.search.outlines import Part
 from rewrite_engine.search.rearrangements import Rearrangements
 from rewrite_engine.search.signatures import Signatures
 
@@ -65,39 +65,47 @@ class Encoder:
         )
         return refs, tops
 
-    def add(self, query: Query, question: Sequence[int], action: Outline) -> None:
+    def add(self, query: Query, question: Sequence[int], action: str, integers: list[int]) -> None:
         """Takes the action for every match that asks this question, now or later."""
-        text, blanks = action
-        integers = list(map(self._number, blanks))
-        if (rows := self._rows.get((query, text))) is None:
+        if (rows := self._rows.get((query, action))) is None:
             names = [variable(kind, pnode.owner) for pnode in query.pnodes for kind in "vo"]
             # Rules whose outputs have one outline share this one.
-            names = [name if name in text else f"e{i}_" for i, name in enumerate(names)]
+            names = [name if name in action else f"e{i}_" for i, name in enumerate(names)]
             atom = matches_atom("query", len(query.pnodes), names)
             key = ["query", *numbered("k", len(query.pnodes))]
-            rows = self._rows[query, text] = self._rule(APPLY, atom, key, action)
-        rows += (*question, *integers)
+            rows = self._rows[query, action] = self._rule(APPLY, atom, key, action)
+        rows += question
+        rows += integers
 
-    def _rule(self, phase: str, atom: str, key: list[str], action: Outline) -> list[int]:
-        blanks = numbered("i", len(action[1]))
-        answers = self.egraph.relation((atom, action[0]), len(key) + len(blanks))
-        self.egraph.add_rule(phase, f"{atom} {answers(*key, *blanks)}", action[0].format(*blanks))
+    def _rule(self, phase: str, atom: str, key: list[str], action: str) -> list[int]:
+        blanks = numbered("i", action.count("{}"))
+        answers = self.egraph.relation((atom, action), len(key) + len(blanks))
+        self.egraph.add_rule(phase, f"{atom} {answers(*key, *blanks)}", action.format(*blanks))
         return answers.rows
 
-    def _number(self, blank: int | Signature | Part) -> int:
-        if isinstance(blank, int):
-            return blank
-        if not isinstance(blank, Part):
-            number = self.signatures.derive(blank)
-            if self.rearrangements:
-                self.rearrangements.name_shapes(number)
-            return number
-        if blank not in self._parts:
-            integers = list(map(self._number, blank.outline[1]))
-            self._parts[blank] = len(self._parts)
-            self.egraph.declare(f"(constructor Part{blank.arity}_ (i64 {'E ' * blank.arity}) E)")
-            rows = self._rule(
-                UPKEEP, f"(= part {blank.head.format('k0_')})", ["k0_"], blank.outline
-            )
-            rows += (self._parts[blank], *integers)
-        return self._parts[blank]
+    def integers(self, blanks: Sequence[int | Signature | Part]) -> list[int]:
+        """What fills an outline's blanks in this e-graph."""
+        return [
+            b
+            if isinstance(b, int)
+            else self._part(b)
+            if isinstance(b, Part)
+            else self._signature(b)
+            for b in blanks
+        ]
+
+    def _signature(self, signature: Signature) -> int:
+        number = self.signatures.derive(signature)
+        if self.rearrangements:
+            self.rearrangements.name_shapes(number)
+        return number
+
+    def _part(self, part: Part) -> int:
+        if part not in self._parts:
+            action, blanks = part.outline
+            integers = self.integers(blanks)
+            self._parts[part] = len(self._parts)
+            self.egraph.declare(f"(constructor Part{part.arity}_ (i64 {'E ' * part.arity}) E)")
+            rows = self._rule(UPKEEP, f"(= part {part.head.format('k0_')})", ["k0_"], action)
+            rows += (self._parts[part], *integers)
+        return self._parts[part]
