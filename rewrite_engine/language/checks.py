@@ -73,7 +73,11 @@ class Checker:
         for output in rule.output if isinstance(rule.output, tuple) else (rule.output,):
             if not isinstance(output, OpPattern | Var | Call):
                 raise rule.error(f"its output must be a tensor, not `{show(output)}`")
-        return self._checked(rule)
+        checked = self._checked(rule)
+        patterns = walk((checked.roots, checked.given)) if rule.replace else ()
+        if any(isinstance(part, OpPattern) and part.takes_any_shape for part in patterns):
+            raise rule.error(f"a replacement cannot match `{REARRANGE}`; name `permute` or `view`")
+        return checked
 
     def cost(self, rule: Rule) -> Rule:
         ops = [part for part in walk((rule.roots, rule.given)) if isinstance(part, OpPattern)]

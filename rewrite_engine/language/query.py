@@ -260,21 +260,23 @@ def _flatten(
     ]
     needed = {*names((rule.output, *clauses)), *(n for n in root_names if n not in owners)}
     earlier: set[str] = set()
+    # Any other op that reads a tensor knows its shape better than a rearrangement does.
     firm = [pnode.pattern for pnode in pnodes if not pnode.pattern.takes_any_shape]
     firmly_read = set(names(tuple([pattern.changed(name=None) for pattern in firm])))
+    rearranged = firmly_read & {p.owner for p in pnodes if p.pattern.takes_any_shape}
     for pnode, own in zip(pnodes, own_names, strict=True):
         pnode.is_root = pnode.owner in root_names
         twinned = {name for name, _ in pnode.twins}
         inner = [name for name in own if name != pnode.owner]
         pnode.linked = tuple([n for n in inner if occurrences[n] > 1 or n in twinned])
         pnode.nested = tuple([n for n in pnode.linked if n in owners])
+        unsure = firmly_read.intersection(own if pnode.pattern.takes_any_shape else ())
+        supplied = (set(pnode.nested) - rearranged) | (rearranged & unsure)
         pnode.exported = tuple(
             n
             for n in dict.fromkeys(own + names(tuple(pnode.clauses)))
-            if n not in pnode.nested and (n in needed or n in pnode.linked)
+            if n not in supplied and (n in needed or n in pnode.linked)
         )
-        # Any other op that reads a tensor knows its shape better than a rearrangement does.
-        unsure = firmly_read.intersection(own if pnode.pattern.takes_any_shape else ())
         pnode.borrowed = tuple(
             [n for n in pnode.exported if n in earlier | unsure or n not in needed]
         )
@@ -331,7 +333,8 @@ def _push_down(
     """Hands leading clauses to the p-node that can decide them alone, and returns the others."""
     owners = {pnode.owner for pnode in pnodes}
     known = [
-        set(own) - owners | {pnode.owner} for pnode, own in zip(pnodes, own_names, strict=True)
+        set() if pnode.pattern.takes_any_shape else set(own) - owners | {pnode.owner}
+        for pnode, own in zip(pnodes, own_names, strict=True)
     ]
     for index, clause in enumerate(clauses):
         inputs = {v.name for v in variables(clause.value if isinstance(clause, Let) else clause)}

@@ -175,8 +175,9 @@ def _variables(query: Query, position: int, wiring: Wiring) -> tuple[str, ...]:
     """For the columns of a p-node's table."""
     pnode = query.pnodes[position]
     tags = [variable("i", name) for name in (pnode.owner, *pnode.linked)]
-    for linked, _ in wiring if pnode.pattern.takes_any_shape else ():
-        tags[1 + linked] = f"iloose{position}_"
+    if pnode.pattern.takes_any_shape:
+        for column in (0, *[1 + linked for linked, _ in wiring]):
+            tags[column] = f"iloose{position}_{column}_"
     links = [variable("v", pnode.linked[linked], item) for linked, item in wiring]
     return f"k{position}_", *tags, variable("v", pnode.owner), f"a{position}_", *links
 

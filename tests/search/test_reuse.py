@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from rule_helpers import run, spelled, traced, write
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, RuleError, Var, optimize
 from rewrite_engine.frontends.pytorch.ops import fakes
-from rewrite_engine.search import database
+from rewrite_engine.language import evaluate
+from rewrite_engine.search import applier, database
 
 x = Var("x")
 DOUBLE_NEGATION = Rule("negations", OpPattern("neg", OpPattern("neg", x)), x)
@@ -46,6 +48,42 @@ def test_earlier_calls_change_nothing_in_a_search(room, monkeypatch):
     assert not database._idle
     for index in [5, 5, 4, 3, 3, 2, 2, 1, 1, 0, 0, 1, 2, 3, 4, 5]:
         assert account(*jobs[index]) == cold[index]
+
+
+def test_what_earlier_calls_worked_out_changes_no_result():
+    """Beside a user's rule, nothing is remembered."""
+    graphs = [large_graphs.transformer(60)[0], large_graphs.wide_cat(60)[0], negations()]
+    unused = Rule("unused", OpPattern("erfinv", OpPattern("erf", x)), x)
+    for graph in graphs * 2:
+        remembered = optimize(graph, rules=["layout", "matmul"])
+        afresh = optimize(graph, rules=["layout", "matmul", unused])
+        assert remembered.model.code == afresh.model.code
+        assert remembered.report.rules.items() <= afresh.report.rules.items()
+
+
+def test_only_built_in_rules_on_fixed_sizes_are_remembered(monkeypatch):
+    asked, outputs = [], applier.outputs
+    monkeypatch.setattr(applier, "outputs", lambda *args: asked.append(1) or outputs(*args))
+
+    def asks_again(module, rules=None):
+        optimize(module, rules=rules)
+        asked.clear()
+        optimize(module, rules=rules)
+        return bool(asked)
+
+    symbolic = make_fx(lambda t: t.t().sin().t(), tracing_mode="symbolic")(torch.randn(2, 3))
+    assert not asks_again(negations())
+    assert asks_again(negations(), ["layout", DOUBLE_NEGATION])
+    assert asks_again(symbolic)
+    monkeypatch.setattr(evaluate, "_MOST_REMEMBERED", 0)
+    assert asks_again(negations())
+
+
+def test_an_output_in_many_parts_is_built_in_a_first_search():
+    module, inputs = large_graphs.wide_cat(60)
+    result = optimize(module)
+    assert result.report.after.permutes == 0
+    torch.testing.assert_close(result.model(*inputs), module(*inputs))
 
 
 def test_rules_are_compiled_in_the_first_calls_only(monkeypatch):
