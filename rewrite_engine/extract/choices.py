@@ -26,6 +26,9 @@ from rewrite_engine.extract.tables import Wiring, demand_table, value_table
 NOTHING = -1
 """In the place of a layout: the state of a choice that makes none, or reads none."""
 
+_MOST_STATES = 256
+"""Of all a value's choices together. Past that it gets fewer, and no optimum is claimed."""
+
 _Column = tuple[int, tuple[int, ...]]
 """A choice, and a layout for each of its states."""
 
@@ -79,8 +82,12 @@ class _Choices:
             else:
                 is_optional = number not in structure.required
                 self.own[number] = [self._add_choice([*forms, *[None] * is_optional])]
-                for _ in range(self._repeats(number, forms)):
-                    self.own[number].append(self._add_choice([None, *forms]))
+                if repeats := self._repeats(number, forms):
+                    most = max(1, int(math.log(_MOST_STATES, len(forms) + 1)) - 1)
+                    self.own[number] += [
+                        self._add_choice([None, *forms]) for _ in range(min(repeats, most))
+                    ]
+                    self.solution.slack += math.inf if repeats > most else 0
         for number in {**self.own, **self.read}:
             self._add_table(number)
 

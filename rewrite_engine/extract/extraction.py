@@ -15,7 +15,7 @@ from rewrite_engine.extract.structure import Structure
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.search.saturated import Saturated
 
-_ESTIMATES = 3
+_ESTIMATES = 8
 """Solves that may show estimates to be too low, before all values are priced."""
 
 
@@ -38,7 +38,7 @@ def extract(
     problem = Problem(saturated, cost, conversion_ops, rank_limit)
     conversions, before = Conversions(problem), _totals(problem.given)
     chosen, solution = _solve(problem, conversions, None, deadline)
-    if chosen and not solution.slack and _totals(chosen.values())[0] >= before[0]:
+    if chosen and not solution.ran_out_of_time and _totals(chosen.values())[0] >= before[0]:
         # Where no cost is saved, values keep their orders, so that a second run changes nothing.
         known = {eclass for eclass, _ in problem.layouts[: problem.given_count]}
         new = {

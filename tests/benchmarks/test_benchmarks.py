@@ -236,7 +236,7 @@ def test_both_sides_are_timed_in_one_way(case, monkeypatch):
     assert timed == ["ours", contenders.best_pipeline(outcomes)]
 
 
-@pytest.mark.parametrize(("limits", "met"), [(None, True), (Limits(iterations=0), False)])
+@pytest.mark.parametrize(("limits", "met"), [(None, True), (Limits(seconds=0), False)])
 def test_a_permute_without_a_cause_misses_the_target(case, limits, met, monkeypatch):
     monkeypatch.setattr(
         "rewrite_engine.optimize", lambda *a, **k: optimize(*a, **k | {"limits": limits})
