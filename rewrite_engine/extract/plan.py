@@ -6,7 +6,7 @@ from typing import Any
 from rewrite_engine.extract.choices import Solution
 from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.problem import NEW, Option, Problem
-from rewrite_engine.ir.terms import Graph, Node
+from rewrite_engine.ir.terms import MOVED, RESHAPED, Graph, Node
 
 Plan = dict[int, Option]
 """For each layout that is computed, how. Operands come before their readers."""
@@ -90,18 +90,19 @@ def _origins(problem: Problem, chosen: Plan) -> dict[int, int]:
     of_value = defaultdict(list)
     for position, option in enumerate(problem.given):
         of_value[value[option.layout]].append(position)
+    leaves = [position for position, node in enumerate(nodes) if not node.inputs]
     origins: dict[int, int] = {}
     readers = dict(zip(problem.roots, problem.saturated.graph.outputs, strict=True))
     for layout, option in reversed(chosen.items()):
         if (origin := option.position) == NEW:
-            name, own, reader = (
-                option.signature.op.name,
-                of_value.get(value[layout]),
-                readers[layout],
-            )
+            op, own, reader = option.signature.op, of_value.get(value[layout]), readers[layout]
             fallback = own[0] if own and nodes[own[0]].inputs else reader
             candidates = own or [reader, *nodes[reader].inputs]
-            origin = next((i for i in candidates if nodes[i].op.name == name), fallback)
+            if not option.operands and (notes := set(op.notes) - {MOVED, RESHAPED}):
+                # A leaf in another layout may be of another value, but its notes still name it.
+                named = (i for i in leaves if notes.issubset(nodes[i].op.notes))
+                candidates = [*named, *candidates]
+            origin = next((i for i in candidates if nodes[i].op.name == op.name), fallback)
         origins[layout] = origin
         for operand in option.operands:
             readers[operand] = origin

@@ -254,6 +254,14 @@ def test_freed_layouts_remove_the_boundary_permutes(kind, x):
     assert found.is_contiguous()
 
 
+def test_the_right_input_is_freed_without_the_layout_rules():
+    module = Function(lambda m, x, y: x.relu() + y.permute(1, 0).sin())
+    x, y = torch.randn(4, 5), torch.randn(5, 4)
+    result = optimize(export(module, x, y), rules=["fusion"], free_inputs=[0, 1])
+    assert result.input_orders[1] == (1, 0) and "permute" not in calls(result.model)
+    torch.testing.assert_close(result.model.module()(x, y.t().contiguous()), module(x, y))
+
+
 def test_weights_need_no_data():
     with torch.device("meta"):
         on_meta = export(Biased(), torch.empty(2, 3, 5, 4))
