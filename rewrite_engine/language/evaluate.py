@@ -57,7 +57,7 @@ class Context:
         """With what earlier runs have worked out about signatures, where that still holds."""
         if not rules.is_built_in or dialect.setting is None:
             return cls(rules, dialect)
-        return cls(rules, dialect, rules.memo.setdefault((cls, dialect.setting), {}))
+        return cls(rules, dialect, rules.memo.setdefault(("signatures", dialect.setting), {}))
 
     def finish(self) -> None:
         if (

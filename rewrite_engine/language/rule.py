@@ -219,4 +219,5 @@ class RuleSet:
 
     def copy(self) -> RuleSet:
         fields = {name: copy.copy(value) for name, value in vars(self).items()}
-        return RuleSet(**fields | {"memo": {}, "is_built_in": False})
+        fields.update(memo={}, is_built_in=False)
+        return RuleSet(**fields)
