@@ -26,7 +26,7 @@ from rewrite_engine.extract.tables import Wiring, demand_table, value_table
 NOTHING = -1
 """In the place of a layout: the state of a choice that makes none, or reads none."""
 
-_MOST_STATES = 256
+_MOST_STATES = 2**15
 """Of all a value's choices together. Past that it gets fewer, and no optimum is claimed."""
 
 _Column = tuple[int, tuple[int, ...]]
