@@ -55,16 +55,16 @@ class Context:
     @classmethod
     def continued(cls, rules: RuleSet, dialect: Dialect) -> "Context":
         """With what earlier runs have worked out about signatures, where that still holds."""
-        if not rules.is_built_in or dialect.setting is None:
-            return cls(rules, dialect)
-        return cls(rules, dialect, rules.memo.setdefault(("signatures", dialect.setting), {}))
+        context = cls(rules, dialect)
+        if context._outlasts_its_run():
+            context.memo = rules.memo.setdefault(("signatures", dialect.setting), {})
+        return context
+
+    def _outlasts_its_run(self) -> bool:
+        return self.rules.is_built_in and self.dialect.setting is not None
 
     def finish(self) -> None:
-        if (
-            not self.rules.is_built_in
-            or self.dialect.setting is None
-            or len(self.memo) > _MOST_REMEMBERED
-        ):
+        if not self._outlasts_its_run() or len(self.memo) > _MOST_REMEMBERED:
             self.memo.clear()
 
     def is_member(self, op: Op, name: str) -> bool:

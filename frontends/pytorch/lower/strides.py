@@ -1,8 +1,8 @@
 """What is certain about each node's strides: for the traced inputs, and for inputs of any strides.
 
 The engine's values have no strides, but views, random draws and callers see them. A fake tensor
-is believed only where `rules/strides.rules` bears it out. Elsewhere strides have only a name,
-which is the same in two graphs if they come about in the same way.
+is believed only where `rules/aten/strides.rules` bears it out. Elsewhere strides have only a
+name, which is the same in two graphs if they come about in the same way.
 """
 
 import copy
