@@ -1,6 +1,6 @@
 """What the pipeline asks of a frontend, which stands between one kind of model and the engine."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -79,6 +79,10 @@ class Frontend(Protocol):
     @staticmethod
     def dialect(rules: RuleSet) -> Dialect:
         """The IR's ops, against which rules are checked as they load."""
+
+    @staticmethod
+    def traits(model: Any) -> Collection[str]:
+        """What an `include` may ask of the model."""
 
     @property
     def parts(self) -> Sequence[Part]: ...

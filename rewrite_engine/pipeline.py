@@ -15,6 +15,7 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import queries
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
+from rewrite_engine.report.device import TargetReport, survey
 from rewrite_engine.report.summary import Report, RuleReport
 from rewrite_engine.search.saturated import Saturated
 from rewrite_engine.search.saturation import saturate
@@ -26,11 +27,14 @@ class Checkpoint(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, rules: RuleSet, cost: CostFunction | None, limits: Limits) -> None:
+    def __init__(
+        self, rules: RuleSet, cost: CostFunction | None, limits: Limits, target: str = ""
+    ) -> None:
         self.rules = rules
         self.cost = cost
         self.limits = limits
         self.report = Report(rules={rule.name: RuleReport() for rule in rules.rules})
+        self.report.target = TargetReport(target, rules.target.unit) if target else None
         self.egraphs: list[Saturated] = []
         self.watched = ""
         """The rule whose near misses the e-graphs keep."""
@@ -44,7 +48,9 @@ class Pipeline:
                 with self.phase("emit"):
                     part.count(self.report)
             with self.phase("emit"):
-                return frontend.assemble()
+                outcome = frontend.assemble()
+        self.report.input_orders, self.report.output_orders = outcome[1:]
+        return outcome
 
     def _attempt(self, part: Part) -> bool:
         """Lower, saturate, extract, emit. False if the frontend wants another, with nodes held."""
@@ -52,7 +58,7 @@ class Pipeline:
             lowered = part.lower(self.rules)
         graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
         context = Context.continued(self.rules, lowered.dialect)
-        cost = CostModel(queries(self.rules.costs), context, self.cost)
+        cost = CostModel(context, self.cost)
         for rules in self._passes():
             start, left = time.monotonic(), self._seconds_left()
             with self.phase("saturate"):
@@ -74,6 +80,8 @@ class Pipeline:
             self._record(saturated, graph)
             self._record_extraction(saturated, gap, ran_out_of_time)
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
+        if self.report.target:
+            self.report.target += survey(self.report.target, lowered.graph, graph, cost)
         context.finish()
         with self.phase("emit"):
             return part.emit(graph, before, after)

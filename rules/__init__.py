@@ -15,4 +15,7 @@ SETS = {name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul",
 
 BOUNDARY = FOLDER / "core" / "boundary.rules"
 
-TARGETS = FOLDER / "targets"
+TARGETS = {path.stem: path for path in sorted((FOLDER / "targets").glob("*.rules"))}
+
+ANY_DELEGATE = FOLDER / "targets" / "common" / "any_delegate.rules"
+"""For a pass that is given no target."""

@@ -1,10 +1,11 @@
 """`explain`: one rule's fate in a run of `optimize`."""
 
+from collections.abc import Collection
 from typing import Any
 
 from rewrite_engine.api.frontends import frontend_for
 from rewrite_engine.api.optimizing import new_pipeline, run
-from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
+from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
 from rewrite_engine.errors import OptionError
 from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.frontend import Options, Part
@@ -19,6 +20,7 @@ def explain(
     example_inputs: Any = None,
     *,
     rule: str,
+    target: TargetName = None,
     rules: Rules = None,
     cost: CostFunction | None = None,
     limits: Limits | None = None,
@@ -30,9 +32,13 @@ def explain(
     """
     if not isinstance(rule, str):
         raise OptionError(f"rule must be the name of a rule, not {rule!r}")
-    pipeline = new_pipeline(_holding(rule, rules), cost, limits)
+    kind = frontend_for(model)
+    traits = kind.traits(model)
+    of_target = rule_set([] if target is None else target_file(target), traits).rules
+    chosen = rules if rule in [r.name for r in of_target] else _holding(rule, rules, traits)
+    pipeline = new_pipeline(chosen, cost, limits, False, target, traits)
     pipeline.watched = rule
-    result = run(frontend_for(model)(model, Options(example_inputs)), pipeline)
+    result = run(kind(model, Options(example_inputs)), pipeline)
     subjects = {id(part.lowered.graph): _subject(part) for part in result._parts}
     # A graph's first e-graph holds it as it was lowered; those of its later passes follow.
     subject = next(iter(subjects.values()))
@@ -42,10 +48,10 @@ def explain(
     return explain_rule(rule, pipeline.rules, pipeline.report, list(subjects.values()))
 
 
-def _holding(name: str, rules: Rules) -> list[Any]:
+def _holding(name: str, rules: Rules, traits: Collection[str]) -> list[Any]:
     """The rules to run, among which is one of this name."""
     chosen = listed_rules(rules)
-    known = {rule.name for rule in rule_set(chosen).rules}
+    known = {rule.name for rule in rule_set(chosen, traits).rules}
     if name in known:
         return chosen
     homes = {rule.name: home for home in SETS for rule in rule_set(home).rules}

@@ -1,12 +1,12 @@
 """`optimize`: the chosen rules and the model's frontend, handed to the pipeline."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rewrite_engine.api.collector import collector_paused
 from rewrite_engine.api.frontends import frontend_for
-from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
+from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
 from rewrite_engine.errors import OptionError
 from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.frontend import Frontend, Options, Part
@@ -56,6 +56,7 @@ def optimize(
     model: Any,
     example_inputs: Any = None,
     *,
+    target: TargetName = None,
     rules: Rules = None,
     cost: CostFunction | None = None,
     limits: Limits | None = None,
@@ -70,6 +71,7 @@ def optimize(
         model: An `ExportedProgram`, a `GraphModule`, an `nn.Module` or a traced function.
         example_inputs: A tuple of arguments or a dict of keyword arguments. Needed where the
             model does not know its inputs' types.
+        target: The device to optimize for: a built-in target's name, or a rule file's path.
         rules: Names of built-in sets, paths of rule files, and `Rule`s. By default `["layout"]`.
         cost: Prices a `Term`, or returns `None` to leave it the default price.
         limits: Bounds on the search.
@@ -78,9 +80,10 @@ def optimize(
         free_inputs: Positions, among the flattened inputs, of those that may change layout.
         free_outputs: The same for outputs.
     """
-    pipeline = new_pipeline(rules, cost, limits, bool(free_inputs or free_outputs))
+    kind, is_freed = frontend_for(model), bool(free_inputs or free_outputs)
+    pipeline = new_pipeline(rules, cost, limits, is_freed, target, kind.traits(model))
     options = Options(example_inputs, fold_constants, free_inputs, free_outputs)
-    return run(frontend_for(model)(model, options), pipeline, verify)
+    return run(kind(model, options), pipeline, verify)
 
 
 def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False) -> Result:
@@ -94,11 +97,18 @@ def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False) -> Result:
 
 
 def new_pipeline(
-    rules: Rules, cost: CostFunction | None, limits: Limits | None, frees_layouts: bool = False
+    rules: Rules,
+    cost: CostFunction | None,
+    limits: Limits | None,
+    frees_layouts: bool = False,
+    target: TargetName = None,
+    traits: Collection[str] = (),
 ) -> Pipeline:
     if cost is not None and not callable(cost):
         raise OptionError(f"cost must be a function of a term, not {cost!r}")
     if limits is not None and not isinstance(limits, Limits):
         raise OptionError(f"limits must be a `Limits`, not {limits!r}")
-    chosen = listed_rules(rules) + [BOUNDARY] * frees_layouts
-    return Pipeline(rule_set(chosen), cost, limits or Limits())
+    files = [] if target is None else [target_file(target)]
+    # The user's rules come after the target's, so that their descriptions and costs win.
+    chosen = rule_set([*files, *listed_rules(rules), *[BOUNDARY] * frees_layouts], traits)
+    return Pipeline(chosen, cost, limits or Limits(), files[0].stem if files else "")

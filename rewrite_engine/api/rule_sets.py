@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,18 @@ from rewrite_engine.errors import OptionError
 from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.rule import Rule, RuleSet, did_you_mean
-from rewrite_engine.rules import FOLDER, PRELUDE, SETS
+from rewrite_engine.rules import FOLDER, PRELUDE, SETS, TARGETS
 
 RuleSource = str | os.PathLike[str] | Rule
 Rules = RuleSource | Iterable[RuleSource] | None
+TargetName = str | os.PathLike[str] | None
+
+_NAMED = SETS | TARGETS
 
 
-def rule_set(rules: Rules) -> RuleSet:
-    """The chosen rules, checked, with the built-in declarations about ops."""
-    key = tuple(map(_resolved, listed_rules(rules))), tuple(FUNCTIONS.values())
+def rule_set(rules: Rules, traits: Collection[str] = ()) -> RuleSet:
+    """The chosen rules for a model with these traits, and the built-in declarations about ops."""
+    key = tuple(map(_resolved, listed_rules(rules))), frozenset(traits), tuple(FUNCTIONS.values())
     if any(_stamp(file) != stamp for file, stamp in _cached_rules(*key)[1]):
         _cached_rules.cache_clear()
     return _cached_rules(*key)[0]
@@ -32,6 +35,17 @@ def listed_rules(rules: Rules) -> list[Any]:
     return list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
 
 
+def target_file(target: TargetName) -> Path:
+    if not isinstance(target, str | os.PathLike):
+        raise OptionError(f"a target is a name or the path of a rule file, not {target!r}")
+    if target in TARGETS:
+        return Path(TARGETS[str(target)])
+    if isinstance(target, str) and not target.endswith(".rules") and not os.path.isfile(target):
+        advice = f"the targets are {', '.join(TARGETS)}, or a rule file of yours"
+        raise OptionError(f"unknown target `{target}`: {advice}{did_you_mean(target, TARGETS)}")
+    return Path(target).absolute()
+
+
 def _resolved(source: Any) -> Rule | Path:
     if isinstance(source, Rule):
         return source
@@ -39,14 +53,16 @@ def _resolved(source: Any) -> Rule | Path:
         raise OptionError(f"rules are set names, paths and `Rule`s, not {source!r}")
     if source in SETS:
         return Path(SETS[str(source)])
+    if source in TARGETS and not os.path.isfile(source):
+        return Path(TARGETS[str(source)])
     if isinstance(source, str) and source.isidentifier() and not os.path.isfile(source):
         advice = did_you_mean(source, SETS) or f"; the built-in ones are {', '.join(SETS)}"
         raise OptionError(f"unknown rule set `{source}`{advice}")
     return Path(source).absolute()
 
 
-def _loader(rules: RuleSet) -> Loader:
-    return Loader(rules, frontend_for().dialect(rules), SETS, FOLDER)
+def _loader(rules: RuleSet, traits: Collection[str] = ()) -> Loader:
+    return Loader(rules, frontend_for().dialect(rules), _NAMED, FOLDER, traits)
 
 
 @functools.cache
@@ -60,10 +76,10 @@ def _prelude() -> RuleSet:
 @functools.lru_cache(maxsize=64)
 @collector_paused()
 def _cached_rules(
-    sources: tuple[Rule | Path, ...], _functions: object
+    sources: tuple[Rule | Path, ...], traits: frozenset[str], _functions: object
 ) -> tuple[RuleSet, list[tuple[str, bytes | None]]]:
     """Also what the user's files held: they, like the functions, may change between calls."""
-    loader = _loader(_prelude().copy())
+    loader = _loader(_prelude().copy(), traits)
     for source in sources:
         if isinstance(source, Rule):
             loader.add_rule(source)

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Annotated
@@ -38,6 +38,10 @@ Rules = Annotated[
         help="A built-in set or a rule file, in place of `layout`. Repeat it for several.",
     ),
 ]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="NAME_OR_FILE", help="The device: one that `targets` lists, or a file."),
+]
 Imports = Annotated[
     list[str] | None,
     typer.Option(
@@ -54,6 +58,7 @@ def optimize(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.pt2", help="Where to write the result.")
     ],
+    target: Target = None,
     rules: Rules = None,
     imports: Imports = None,
     verify: Annotated[
@@ -99,11 +104,16 @@ def optimize(
             raise OptionError(f"cannot write {output}: {advice}")
         reports = [path for path in (report, egraph) if path]
         _import_all(imports)
-        from rewrite_engine.api import optimizing, rule_sets
+        from rewrite_engine.api import optimizing
+        from rewrite_engine.api.frontends import frontend_for
         from rewrite_engine.frontends.pytorch.models.archive import load_archive
 
-        read = [*rule_sets.rule_set(rules or None).files, *filter(_is_file_name, imports or ())]
-        _check_outputs(model, output, reports, read)
+        def check_outputs_spare_inputs(traits: Collection[str]) -> None:
+            files = optimizing.new_pipeline(rules or None, None, None, False, target, traits).rules
+            _check_outputs(model, output, reports, [*files.files, *filter(_is_file_name, modules)])
+
+        modules = imports or []
+        check_outputs_spare_inputs(())
         step(f"Reading {model}")
         archive = load_archive(model)
         if verify and archive.program.example_inputs is None:
@@ -112,6 +122,7 @@ def optimize(
         try:
             result = optimizing.optimize(
                 archive.program,
+                target=target,
                 rules=rules or None,
                 limits=limits,
                 fold_constants=not no_fold_constants,
@@ -126,7 +137,7 @@ def optimize(
         if egraph:
             contents[egraph] = result.egraph_json().encode()
         # The model and the rules' functions may have imported more since.
-        _check_outputs(model, output, reports, read)
+        check_outputs_spare_inputs(frontend_for(archive.program).traits(archive.program))
         write_outputs(contents)
     if as_json:
         show(result.report.to_json())
@@ -171,6 +182,17 @@ def list_rules(
 
 
 @app.command()
+def targets() -> None:
+    """List the devices that can be optimized for."""
+    with working("Reading the targets"):
+        from rewrite_engine.api import rule_sets
+        from rewrite_engine.rules import TARGETS
+
+        titles = {name: rule_sets.rule_set(path).target.title for name, path in TARGETS.items()}
+    show("\n".join(f"{name:12}{title}" for name, title in titles.items()))
+
+
+@app.command()
 def check(
     rules: Annotated[
         list[str], typer.Argument(metavar="NAME_OR_FILE...", help="Built-in sets or rule files.")
@@ -192,6 +214,7 @@ def check(
 def explain(
     model: Model,
     rule: Annotated[str, typer.Option(metavar="NAME", help="The rule to explain.")],
+    target: Target = None,
     rules: Rules = None,
     imports: Imports = None,
 ) -> None:
@@ -203,7 +226,7 @@ def explain(
 
         program = load_archive(model).program
         step(f"Following {rule}")
-        text = str(explaining.explain(program, rule=rule, rules=rules or None))
+        text = str(explaining.explain(program, rule=rule, target=target, rules=rules or None))
     show(text)
 
 

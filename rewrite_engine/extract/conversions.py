@@ -16,11 +16,13 @@ import numpy as np
 from rewrite_engine.extract.problem import NEW, Option, Problem
 from rewrite_engine.ir.sizes import Shape, product
 from rewrite_engine.ir.terms import Signature, Type
+from rewrite_engine.layouts.detours import Detours
 from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, then
 from rewrite_engine.layouts.spelling import (
     PERMUTE,
     permute_signature,
     rearranges,
+    spelled,
     spellings,
     view_signature,
 )
@@ -64,6 +66,7 @@ class Conversions:
         self._floors: dict[Hashable, tuple[float, float, float]] = {}
         self._chains: dict[tuple[int, int], Chain | None] = {}
         self._spelled: dict[Hashable, list[list[tuple[Signature, float]]]] = {}
+        self._detours: dict[Type, Detours] = {}
         self._shortest: dict[int, tuple[dict[int, int], Matrix, Any]] = {}
         self._layouts: dict[int, list[int]] = defaultdict(list)
 
@@ -195,7 +198,7 @@ class Conversions:
         return self._shortest[value]
 
     def _direct(self, source: int, target: int) -> Chain | None:
-        """The cheapest way with one permute at most."""
+        """The cheapest way that passes through no other layout of the value."""
         if (source, target) not in self._chains:
             given = self._given[target].get(source) if target in self._given else None
             if given is not None and self._is_unbeatable(given):
@@ -225,16 +228,18 @@ class Conversions:
             return
         key = self._type(value).with_shape(shape), m, wanted
         if key not in self._spelled:
-            self._spelled[key] = [
-                [(s, problem.cost(s)) for s in steps] for steps in spellings(*key)
-            ]
+            ways = [*spellings(*key), *self._detour(*key)]
+            self._spelled[key] = [[(s, problem.cost(s)) for s in steps] for steps in ways]
         ceiling = max(problem.ceiling(value), len(shape), len(wanted))
         for steps in self._spelled[key]:
             chain, eclass, operand = [], start, source
+            permutes = [signature for signature, _ in steps if signature.op.name == PERMUTE]
             for signature, cost in steps:
                 if cost == math.inf or len(signature.type.shape) > ceiling:
                     break
-                eclass = end if signature.op.name == PERMUTE else eclass
+                if signature.op.name == PERMUTE:
+                    is_last = signature is permutes[-1]
+                    eclass = end if is_last else problem.waypoint(eclass, signature)
                 layout = problem.layout(eclass, signature.type.shape)
                 step = self._given[layout].get(operand) if layout in self._given else None
                 if step is None or step.signature.op != signature.op:
@@ -251,6 +256,17 @@ class Conversions:
                 operand = layout
             else:
                 yield chain
+
+    def _detour(self, source: Type, m: IndexMap, target: Shape) -> Iterable[list[Signature]]:
+        cost = self.problem.cost
+        if cost.target.permutes == 1 or not m.atoms or source.constant:
+            return
+        flat = source.with_shape((product(source.shape),))
+        if flat not in self._detours:
+            self._detours[flat] = Detours(
+                flat.shape[0], lambda shape, p: cost(permute_signature(flat.with_shape(shape), p))
+            )
+        yield spelled(source, self._detours[flat].cheapest(m, cost.target.permutes).steps, target)
 
     def _map(self, start: int, end: int) -> IndexMap | None:
         """Two e-classes of a value are neighbours, or else mostly have an anchor in common."""

@@ -16,7 +16,7 @@ from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import MOVED, OPAQUE, Signature, record
 from rewrite_engine.layouts.index_maps import IndexMap, inverted
-from rewrite_engine.layouts.spelling import rearranges
+from rewrite_engine.layouts.spelling import map_of, rearranges
 from rewrite_engine.search.saturated import ENode, Saturated
 
 NEW = -1
@@ -61,6 +61,7 @@ class Problem:
         """The values that no op computes, and whether each is a stored constant."""
         self.ceilings: dict[int, int] = {}
         """The values that the graph's forms have in a rank past the limit, and that rank."""
+        self._waypoints: dict[tuple[int, IndexMap], int] = {}
         signatures, given = saturated.signatures, saturated.given
         is_form = [saturated.has_views or not rearranges(op) for op, _, _ in signatures]
         made = sorted([node for node in saturated.made if is_form[node[0]]])
@@ -114,6 +115,13 @@ class Problem:
         if number == len(self.layouts):
             self.layouts.append((eclass, shape))
             self.value.append(self._value_of[eclass])
+        return number
+
+    def waypoint(self, eclass: int, permute: Signature) -> int:
+        """A number for an order that a conversion only passes through. No e-class has it."""
+        key = eclass, map_of(permute.op, permute.operands[0])
+        number = self._waypoints.setdefault(key, -1 - len(self._waypoints))
+        self._value_of[number] = self._value_of[eclass]
         return number
 
     def _given_options(self, layouts: list[int], is_form: list[bool]) -> list[Option]:

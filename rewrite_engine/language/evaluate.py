@@ -11,7 +11,7 @@ import kanren
 import unification
 
 from rewrite_engine.ir.dialect import Dialect, IllTyped
-from rewrite_engine.ir.terms import Op, Term
+from rewrite_engine.ir.terms import OPAQUE, Op, Term
 from rewrite_engine.language.logic import bind_all
 from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, Star, Var
 from rewrite_engine.language.patterns import names as names_in
@@ -78,7 +78,11 @@ class Context:
         key, declared = ("op", op.name, op.variant), self.rules.descriptions
         known: _Known | None = self.rules.memo.get(key)
         if known is None:
-            names = {op.name, *[tag for tag in self.dialect.tags if self.dialect.has_tag(op, tag)]}
+            names = {op.name}
+            if op.variant == OPAQUE:
+                self._add_families(names)
+                return _Known(names, [])
+            names.update([tag for tag in self.dialect.tags if self.dialect.has_tag(op, tag)])
             self._add_families(names)
             families = dict.fromkeys([*self.rules.families, *self.dialect.tags])
             owners = [op.name, *[family for family in families if family in names]]

@@ -1,5 +1,6 @@
 """Gathering rule files and `Rule` objects into one checked set."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Collection, Iterator, Mapping
@@ -15,6 +16,7 @@ from rewrite_engine.language.patterns import Goal, Let, OpPattern, walk
 from rewrite_engine.language.registry import BUILT_IN, FUNCTIONS, Functions
 from rewrite_engine.language.rule import Description, Rule, RuleSet, did_you_mean
 from rewrite_engine.language.source import MAX_BYTES, Source
+from rewrite_engine.language.target import GROUPS, Target
 
 FORMAT_VERSION = 1
 MAX_INCLUDE_DEPTH = 32
@@ -24,13 +26,19 @@ class Loader:
     """Adds to `rules`. An `include` names one of the `sets`, or a path from the including file.
 
     The files in `folder` are built in: they see no user's function, and their rules give way to
-    a user's of the same name.
+    a user's of the same name. `traits` are those of the model, which an `include` may ask for.
     """
 
     def __init__(
-        self, rules: RuleSet, dialect: Dialect, sets: Mapping[str, Path], folder: Path
+        self,
+        rules: RuleSet,
+        dialect: Dialect,
+        sets: Mapping[str, Path],
+        folder: Path,
+        traits: Collection[str] = (),
     ) -> None:
         self.rules = rules
+        self.traits = traits
         self.dialect = dialect
         self.sets = sets
         self.folder = folder.resolve()
@@ -100,9 +108,22 @@ class _File:
                 message = f"this release reads version {FORMAT_VERSION}, not {children[0]}"
                 raise RuleError(message, location)
             case "include":
-                name = children[0][1:-1]
-                path = loader.sets.get(name) or loader.open_files[-1].parent / name
-                loader.add_file(path, location)
+                name, negation, trait = children
+                if trait is None or self._has_trait(trait) != bool(negation):
+                    path = loader.sets.get(name[1:-1]) or loader.open_files[-1].parent / name[1:-1]
+                    loader.add_file(path, location)
+            case "target":
+                title, options = children
+                settings = dict(map(self._setting, options.children if options else ()))
+                self.rules.target = dataclasses.replace(
+                    self.rules.target, title=title[1:-1], **settings
+                )
+            case "refuse":
+                reason, pattern, clauses = children
+                line = self._rule("refuse", [pattern], [], clauses, location=location)
+                refusal = self.checker.cost(line)
+                refusal.output = reason[1:-1]
+                self.rules.refusals.append(refusal)
             case "conversion":
                 self.rules.conversions.update(self._single_ops(children[0].children))
             case "commutative":
@@ -126,6 +147,31 @@ class _File:
                 sides = left.children, right.children
                 rule = self._rule(str(name), *sides, clauses, location=location, **options)
                 loader.add_rule(rule, self.checker.functions)
+
+    def _has_trait(self, token: Any) -> bool:
+        if (trait := token[1:-1]) != GROUPS and not trait.endswith("::"):
+            message = f'an `include` may ask for "{GROUPS}", or for a namespace such as "tosa::"'
+            raise RuleError(message, self.source.locate(token))
+        return trait in self.loader.traits
+
+    def _setting(self, option: Any) -> tuple[str, Any]:
+        location = self.source.locate(option)
+        if getattr(option, "data", None) != "keyword":
+            raise RuleError("a target's options are written `name=value`", location)
+        name, value = str(option.children[0]), self.reader(()).read(option.children[1])
+        fields = {field.name: field for field in dataclasses.fields(Target)[1:]}
+        if name not in fields:
+            advice = did_you_mean(name, fields) or f"; they are {', '.join(fields)}"
+            raise RuleError(f"a target has no option `{name}`{advice}", location)
+        if (kind := fields[name].type) is str:
+            is_fit, wanted = type(value) is str, "a text in quotes"
+        else:
+            least, most = fields[name].metadata["range"]
+            is_fit = type(value) in (int, kind) and least <= value <= most and value < math.inf
+            wanted = f"an integer from {least} to {most}" if kind is int else f"{least} or more"
+        if not is_fit:
+            raise RuleError(f"`{name}` must be {wanted}", location)
+        return name, value
 
     def _op_names(self, tokens: list[Any]) -> tuple[str, ...]:
         if self.is_trusted:

@@ -28,6 +28,7 @@ from rewrite_engine.language.patterns import (
     variables,
     walk,
 )
+from rewrite_engine.language.target import Target
 
 
 class Rule:
@@ -207,6 +208,9 @@ class RuleSet:
 
     rules: list[Rule] = field(default_factory=list)
     costs: list[Rule] = field(default_factory=list)
+    refusals: list[Rule] = field(default_factory=list)
+    """Forms that fall off the device. The output of each says why."""
+    target: Target = field(default_factory=Target)
     families: dict[str, tuple[str, ...]] = field(default_factory=dict)
     descriptions: dict[str, tuple[Description, ...]] = field(default_factory=dict)
     conversions: set[str] = field(default_factory=set)

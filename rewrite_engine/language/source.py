@@ -36,6 +36,8 @@ _TOKEN_WORDS = {
     "STRING": "a string",
     "COMPARE": "a comparison",
     "_EQUALS": "`=`",
+    "_TARGET": "`target`",
+    "_REFUSE": "`refuse`",
     "REPEAT_OPEN": "`?(`",
     "DIVIDE": "`/`",
     "$END": "the end of the file",
@@ -101,6 +103,8 @@ class Source:
         expected = sorted(map(_spelled, accepted - _OPERATORS or accepted))
         found = _TOKEN_WORDS["$END"] if token.type == "$END" else f"`{token}`"
         keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
+        if token in ("target", "refuse") and token in keywords:
+            return RuleError(f"`{token}` takes a text in quotes first", self.locate(token))
         message = f"expected {' or '.join(expected)}, found {found}"
         message += self._slip(token, accepted) or did_you_mean(str(token), keywords)
         if token.type == "$END":

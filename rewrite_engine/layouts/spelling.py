@@ -1,7 +1,7 @@
 """Between index maps and the two ops that spell them in every IR, `permute` and `view`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import (
@@ -74,11 +74,21 @@ def spellings(source: Type, m: IndexMap, target: Shape) -> Iterator[list[Signatu
         permutes.append((source.shape, p))
     for shape, p in dict.fromkeys([*permutes, m]):
         if not is_identity(p):
-            steps = [view_signature(source, shape)] if shape != source.shape else []
-            steps.append(permute_signature(steps[0].type if steps else source, p))
-            if steps[-1].type.shape != target:
-                steps.append(view_signature(steps[-1].type, target))
-            yield steps
+            yield spelled(source, [(shape, p)], target)
+
+
+def spelled(
+    source: Type, permutes: Iterable[tuple[Shape, Permutation]], target: Shape
+) -> list[Signature]:
+    """Permutes of tensors of these shapes, with the views that they need."""
+    steps = []
+    for shape, p in permutes:
+        if shape != source.shape:
+            steps.append(view_signature(source, shape))
+            source = steps[-1].type
+        steps.append(permute_signature(source, p))
+        source = steps[-1].type
+    return [*steps, view_signature(source, target)] if source.shape != target else steps
 
 
 @functools.lru_cache(maxsize=1 << 13)

@@ -9,7 +9,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from rewrite_engine.layouts.permutations import inverse, is_identity
 from rewrite_engine.limits import StopReason
+from rewrite_engine.report.device import TargetReport
 
 FORMAT_VERSION = 1
 _LISTED = 60
@@ -84,6 +86,10 @@ class Report:
     seconds: dict[str, float] = field(default_factory=dict)
     extraction_gap: float = 0.0
     """The same of the graphs in the e-graph, however far saturation got."""
+    target: TargetReport | None = None
+    input_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    """For each freed input: the model now takes `x.permute(order)`."""
+    output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     def copy(self) -> "Report":
         """One that shares nothing that a run changes."""
@@ -105,11 +111,16 @@ class Report:
         total.optimal = self.optimal and other.optimal
         total.gap = max(self.gap, other.gap)
         total.extraction_gap = max(self.extraction_gap, other.extraction_gap)
+        if other.target:
+            total.target = self.target + other.target if self.target else other.target
+        total.input_orders |= other.input_orders
+        total.output_orders |= other.output_orders
         return total
 
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
-        for census in (fields["before"], fields["after"]):
+        parts = [fields, fields["target"]] if self.target else [fields]
+        for census in [part[side] for part in parts for side in ("before", "after")]:
             # JSON has no infinity, which is the cost of a graph with a forbidden node.
             census["cost"] = census["cost"] if math.isfinite(census["cost"]) else None
         for entry, permute in zip(fields["remaining"], self.remaining, strict=True):
@@ -124,6 +135,8 @@ class Report:
         for name in ("permutes", "permuted_bytes", "moved_bytes", "nodes", "cost"):
             before, after = getattr(self.before, name), getattr(self.after, name)
             lines.append(f"{name.replace('_', ' '):16}{before:>16,.0f}{after:>16,.0f}")
+        lines += ["", *self.target.lines()] if self.target else []
+        lines += ["", *feeding(self)] if feeding(self) else []
         stopped = f" (stopped {', '.join(self.stopped_rules)})" if self.stopped_rules else ""
         phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in self.seconds.items())
         lines += [
@@ -161,6 +174,20 @@ class Report:
             sizes[cause] += permute.bytes
         lines = [f"{counts[c]:>5} x {c} ({size:,} bytes)" for c, size in sizes.most_common()]
         return ["", "permutes left", *lines] if lines else []
+
+
+def feeding(report: Report) -> list[str]:
+    """How to call a model whose inputs or outputs were freed, and how to read what it gives."""
+    lines = [
+        f"input {position}: pass x.permute{order}.contiguous() in place of x"
+        for position, order in report.input_orders.items()
+        if not is_identity(order)
+    ]
+    return lines + [
+        f"output {position}: y.permute{inverse(order)} is what the model gave before"
+        for position, order in report.output_orders.items()
+        if not is_identity(order)
+    ]
 
 
 def sides(permute: RemainingPermute) -> tuple[str, str]:

@@ -12,12 +12,12 @@ from graphs import captured, op_names, optimized
 
 from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, Var, optimize
-from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.extract import choices, elimination, ilp, program
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.extract.extraction import extract
 from rewrite_engine.ir.terms import DType, Graph, Node, Op, Signature, Type
 from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.rule import RuleSet
 from rewrite_engine.layouts.index_maps import inverted, then
 from rewrite_engine.layouts.spelling import permute_signature, rearranges
 from rewrite_engine.search.saturated import ENode, Saturated
@@ -81,7 +81,7 @@ def random_egraph(rng):
 
 
 def extracted(saturated, seconds=60):
-    cost = CostModel([], Context(rule_set([]), None), lambda term: term["cost"])
+    cost = CostModel(Context(RuleSet(), None), lambda term: term["cost"])
     return extract(saturated, cost, (), 6, time.monotonic() + seconds)
 
 

@@ -24,6 +24,7 @@ from .graph_module import ModuleModel
 from .inputs import as_inputs, check_program_inputs
 from .part import FxPart
 from .program import ProgramModel
+from .traits import traits
 
 
 class TorchFrontend:
@@ -39,6 +40,10 @@ class TorchFrontend:
     @staticmethod
     def dialect(rules: RuleSet) -> TorchDialect:
         return TorchDialect(rules)
+
+    @staticmethod
+    def traits(model: Any) -> set[str]:
+        return traits(model)
 
     @contextlib.contextmanager
     def opened(self, phase: Phase) -> Iterator[None]:

@@ -11,7 +11,15 @@ from rewrite_engine.limits import StopReason
 from rewrite_engine.report.page.changes import Region, Rewrite, Side, grouped_regions, thinned
 from rewrite_engine.report.page.drawing import draw
 from rewrite_engine.report.page.markup import Markup, counted, joined, scaled, size, tag
-from rewrite_engine.report.summary import RemainingPermute, Report, RuleReport, proof, remark, sides
+from rewrite_engine.report.summary import (
+    RemainingPermute,
+    Report,
+    RuleReport,
+    feeding,
+    proof,
+    remark,
+    sides,
+)
 
 PAGE_KINDS = 24
 FRAGMENT_KINDS = 2
@@ -40,6 +48,7 @@ def report_page(report: Report, graphs: Sequence[Rewrite]) -> str:
         "main.rewrite-engine.whole-page",
         tag("h1", "rewrite-engine report"),
         _figures(report),
+        _device(report),
         _search(report),
         tag("h2", "Rules that mattered"),
         _rules(report, limit=None),
@@ -65,6 +74,7 @@ def report_fragment(report: Report, graphs: Sequence[Rewrite]) -> str:
             "div.rewrite-engine.tex2jax_ignore.mathjax_ignore",
             _style(),
             _figures(report),
+            _device(report),
             _search(report),
             *(tag("details", tag("summary", title), body) for title, body in sections.items()),
         )
@@ -86,6 +96,18 @@ def _figures(report: Report) -> Markup:
         _figure("Nodes", before.nodes, after.nodes, "{:,}".format),
         _figure("Estimated cost", before.cost, after.cost, _cost),
     )
+
+
+def _device(report: Report) -> Markup:
+    parts = list(map(_note, feeding(report)))
+    if target := report.target:
+        cards = [
+            _figure(name.capitalize(), before, after, size if "memory" in name else _cost)
+            for name, before, after in target.figures()
+        ]
+        heading = _note(f"On {target.name}, by {target.source}:")
+        parts = [heading, tag("div.figures", *cards), *map(_note, target.reasons()), *parts]
+    return tag("div", *parts)
 
 
 def _cost(cost: float) -> str:

@@ -2,32 +2,26 @@
 
 import functools
 import operator
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult, ExportPass
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
 from rewrite_engine.api.optimizing import new_pipeline, run
-from rewrite_engine.api.rule_sets import Rules, listed_rules
+from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules
 from rewrite_engine.errors import ModelError
 from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.frontend import Options
 from rewrite_engine.limits import Limits
+from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report.summary import Report
-from rewrite_engine.rules import TARGETS
+from rewrite_engine.rules import ANY_DELEGATE
 
-from .pytorch.lower.boundary import Boundary
-from .pytorch.models.frontend import TorchFrontend
-from .pytorch.ops import schemas
-
-__all__ = ["RewritePass"]
-
-_QUANTIZED = "quantized_decomposed"
+from ..pytorch.lower.boundary import Boundary
+from ..pytorch.models.frontend import TorchFrontend
 
 
 # Some back ends list their passes by class, and accept only an `ExportPass`.
@@ -42,6 +36,7 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
     def __init__(
         self,
         *,
+        target: TargetName = None,
         rules: Rules = None,
         cost: CostFunction | None = None,
         limits: Limits | None = None,
@@ -51,15 +46,20 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
         free_outputs: Sequence[int] = (),
     ) -> None:
         super().__init__()
-        self._rules = listed_rules(rules)
-        # A pass manager buries a pass's errors under its own, so bad options are refused here.
-        new_pipeline(self._rules, cost, limits)
+        self._rules, self._target = listed_rules(rules), target
         self._cost, self._limits, self._verify = cost, limits, verify
         self._fold_constants, self._freed = fold_constants, (free_inputs, free_outputs)
         self._reports: list[Report] = []
         self._is_read = False
         self.input_orders: dict[int, tuple[int, ...]] = {}
         self.output_orders: dict[int, tuple[int, ...]] = {}
+        # A pass manager buries a pass's errors under its own, so bad options are refused here.
+        self._pipeline(())
+
+    def _pipeline(self, traits: Collection[str]) -> Pipeline:
+        # The user's rules come last, so that their descriptions and costs win.
+        rules = [*[ANY_DELEGATE] * (self._target is None), *self._rules]
+        return new_pipeline(rules, self._cost, self._limits, any(self._freed), self._target, traits)
 
     @property
     def reports(self) -> list[Report]:
@@ -83,9 +83,7 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
                 f"a pass takes an ExportedProgram or a GraphModule, not {type(model).__name__}; "
                 "for an EdgeProgramManager, use its `transform([RewritePass()])`"
             )
-        # The user's rules come last, so that their descriptions and costs win.
-        rules = [*_delegation_rules(model), *self._rules]
-        pipeline = new_pipeline(rules, self._cost, self._limits, any(self._freed))
+        pipeline = self._pipeline(TorchFrontend.traits(model))
         options = Options(None, self._fold_constants, *self._freed)
         frontend = TorchFrontend(model, options, Boundary(shares_buffers=True))
         result = run(frontend, pipeline, self._verify)
@@ -97,26 +95,3 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
             ExportedProgramPassResult if isinstance(model, ExportedProgram) else PassResult
         )
         return answer(result.model if is_changed else model, is_changed)
-
-
-def _delegation_rules(model: ExportedProgram | fx.GraphModule) -> list[Path]:
-    """What keeps ops in the forms that partitioners look for."""
-    root = model.graph_module if isinstance(model, ExportedProgram) else model
-    graphs = [module.graph for module in root.modules() if isinstance(module, fx.GraphModule)]
-    calls = [
-        (op, node.meta.get("val"))
-        for graph in graphs
-        for node in graph.nodes
-        if (op := schemas.unwrap(node.target))
-    ]
-    namespaces = {op.namespace for op, _ in calls}
-    if "channels_last" in namespaces:
-        # A back end has chosen its own layout, and wants the other ops to follow.
-        return []
-    # Once other ops compute on integers, a back end has taken the quantised groups apart.
-    has_groups = _QUANTIZED in namespaces and not any(
-        op.namespace != _QUANTIZED and getattr(value, "dtype", None) in (torch.int8, torch.uint8)
-        for op, value in calls
-    )
-    names = ["delegation", "delegation_quantized"] if has_groups else ["delegation"]
-    return [TARGETS / f"{name}.rules" for name in names]

@@ -1,0 +1,34 @@
+"""What a `target` line says of a device."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+ON_DEVICE = "on_device"
+"""The family of the ops that a device takes. Where none is declared, it takes all."""
+
+GROUPS = "groups"
+"""The trait of a graph whose quantised ops stand between dequantises and quantises."""
+
+
+def _option(default: Any, least: float = 0, most: float = math.inf) -> Any:
+    return field(default=default, metadata={"range": (least, most)})
+
+
+@dataclass(frozen=True)
+class Target:
+    title: str = ""
+    unit: str = "cost"
+    """What its costs count."""
+    rank: int = _option(64, 1, 64)
+    """Any op of a higher rank is forbidden."""
+    permutes: int = _option(1, 1, 4)
+    """So many in a row may spell one conversion."""
+    slowdown: float = _option(1.0, 1)
+    """An op that falls off the device costs so many times as much,"""
+    boundary: float = _option(0.0)
+    """and so much more for leaving the device and coming back."""
+    partitioner: str = ""
+    """The name of the class of ExecuTorch's partitioner for it."""
+    flags: str = ""
+    """Those of the device's compiler, for a cost that asks it."""
