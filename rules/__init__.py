@@ -4,7 +4,8 @@ from pathlib import Path
 
 # Importing these registers their functions.
 from .aten import fusion  # noqa: F401
-from .core import movement, properties, rearrangements, relations  # noqa: F401
+from .core import movement, properties, rearrangements, relations, shuffles  # noqa: F401
+from .targets import probes  # noqa: F401
 
 FOLDER = Path(__file__).parent
 

@@ -1,12 +1,13 @@
 """The chosen forms with the conversions between them, and the graph that they make."""
 
 from collections import defaultdict
+from collections.abc import Hashable
 from typing import Any
 
 from rewrite_engine.extract.choices import Solution
 from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.problem import NEW, Option, Problem
-from rewrite_engine.ir.terms import MOVED, RESHAPED, Graph, Node
+from rewrite_engine.ir.terms import MOVED, RESHAPED, AxisNote, Graph, Node, Op
 
 Plan = dict[int, Option]
 """For each layout that is computed, how. Operands come before their readers."""
@@ -90,7 +91,8 @@ def _origins(problem: Problem, chosen: Plan) -> dict[int, int]:
     of_value = defaultdict(list)
     for position, option in enumerate(problem.given):
         of_value[value[option.layout]].append(position)
-    leaves = [position for position, node in enumerate(nodes) if not node.inputs]
+    # A node inherits its origin's metadata, which the notes stand for.
+    noted = {_own_notes(node.op): position for position, node in enumerate(nodes) if node.op.notes}
     origins: dict[int, int] = {}
     readers = dict(zip(problem.roots, problem.saturated.graph.outputs, strict=True))
     for layout, option in reversed(chosen.items()):
@@ -98,12 +100,17 @@ def _origins(problem: Problem, chosen: Plan) -> dict[int, int]:
             op, own, reader = option.signature.op, of_value.get(value[layout]), readers[layout]
             fallback = own[0] if own and nodes[own[0]].inputs else reader
             candidates = own or [reader, *nodes[reader].inputs]
-            if not option.operands and (notes := set(op.notes) - {MOVED, RESHAPED}):
-                # A leaf in another layout may be of another value, but its notes still name it.
-                named = (i for i in leaves if notes.issubset(nodes[i].op.notes))
-                candidates = [*named, *candidates]
+            if (key := _own_notes(op))[1:] and key in noted:
+                candidates = [i for i in candidates if _own_notes(nodes[i].op) == key]
+                candidates.append(noted[key])
             origin = next((i for i in candidates if nodes[i].op.name == op.name), fallback)
         origins[layout] = origin
         for operand in option.operands:
             readers[operand] = origin
     return origins
+
+
+def _own_notes(op: Op) -> tuple[Hashable, ...]:
+    """Its name, and the notes that no rule adds or changes."""
+    notes = [n for n in op.notes if n not in (MOVED, RESHAPED) and type(n) is not AxisNote]
+    return op.name, *notes

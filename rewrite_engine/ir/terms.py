@@ -80,6 +80,15 @@ RESHAPED = "reshaped"
 """A second note, on such an op that has had its shape changed too."""
 
 
+class AxisNote(NamedTuple):
+    """A note that something about the op, such as a list of scales, runs along an axis."""
+
+    tensor: int
+    """An operand's position, or -1 for the result."""
+    axis: int
+    """From the end, so that it holds when the tensor is broadcast."""
+
+
 class Op:
     """An operator with every argument that is no tensor, in its schema's order.
 

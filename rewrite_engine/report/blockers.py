@@ -13,6 +13,7 @@ from rewrite_engine.language.evaluate import Context
 
 _FAMILY = "takes_any_layout"
 _FREE_ROLES = {"tensor", "broadcast", "fixed", "axis", "reduced", "shape", "repeats", "pads"}
+_FREE_ROLES |= {"offsets", "leading_pads"}
 """Those that tie no axis of an op to a position."""
 _HORIZON = 64
 """How many nodes the search for the nearest ops looks at. That of a region has no bound."""
@@ -110,7 +111,8 @@ class Causes:
         if node.op.variant == OPAQUE:
             return _Kind.NEEDS_LAYOUT
         if node.op.name == self.conversion:
-            return _Kind.CONVERTS
+            # Several in a row may be one conversion, with one cause.
+            return _Kind.CONVERTS if self.context.rules.target.permutes == 1 else _Kind.PASSES_ON
         if self.context.is_member(node.op, _FAMILY):
             return _Kind.PASSES_ON
         if (signature := self.graph.signature(node)) not in self._described:

@@ -117,6 +117,25 @@ class Report:
         total.output_orders |= other.output_orders
         return total
 
+    def then(self, later: "Report") -> "Report":
+        """The report of this run and of one on its result."""
+        total = self + later
+        total.before, total.after = self.before, later.after
+        total.remaining, total.forbidden = later.remaining, later.forbidden
+        if self.target and later.target:
+            total.target = dataclasses.replace(self.target, after=later.target.after)
+        return total
+
+    def declined(self) -> "Report":
+        """The report of this run, had its result not been taken."""
+        report = self.copy()
+        report.after, report.remaining, report.optimal, report.gap = self.before, [], False, 1.0
+        report.input_orders, report.output_orders = {}, {}
+        report.target = self.target and dataclasses.replace(self.target, after=self.target.before)
+        for rule in report.rules.values():
+            rule.kept = 0
+        return report
+
     def to_dict(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
         parts = [fields, fields["target"]] if self.target else [fields]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rewrite_engine.ir.sizes import Dim, Shape
-from rewrite_engine.ir.terms import Term, Type, Value
+from rewrite_engine.ir.terms import AxisNote, Term, Type, Value
 from rewrite_engine.language.evaluate import ANY_TENSOR
 from rewrite_engine.language.registry import ROLES
 from rewrite_engine.language.rule import Description
@@ -13,9 +13,11 @@ from rewrite_engine.language.rule import Description
 ROLES.update(
     dict.fromkeys(["tensor", "broadcast", "rows", "matrices", "channels", "fixed"], True)
     | dict.fromkeys(["axis", "reduced", "shape", "repeats"], False)
-    | dict.fromkeys(["pads", "trailing_pads", "trailing"], False)
+    | dict.fromkeys(["offsets", "pads", "leading_pads", "trailing_pads", "trailing"], False)
 )
 _PINNED_BY_ROLE = {"rows": 1, "matrices": 2}
+_SINGLE_AMOUNTS = {"repeats": 1, "offsets": 0}
+"""The roles with one number for each axis, and the number that does nothing."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ class Frame:
     """An axis that the op needs second."""
     sizes: list[Dim] = field(default_factory=list)
 
+    def member(self, note: AxisNote) -> Member:
+        return self.results[0] if note.tensor < 0 else self.operands[note.tensor]
+
 
 def named_axes(value: Any, role: str, rank: int) -> tuple[int, ...] | None:
     """The axes that an `axis` or `reduced` argument names; `None` if that is not certain."""
@@ -59,15 +64,17 @@ def named_axes(value: Any, role: str, rank: int) -> tuple[int, ...] | None:
 
 
 def amounts_by_axis(values: tuple[Any, ...], role: str, rank: int) -> list[Any]:
-    """For each axis its repeat count, or its pair of pads. Pads count from the last axis."""
-    if role == "repeats":
+    """For each axis its repeat count, its offset, or its pair of pads."""
+    if role in _SINGLE_AMOUNTS:
         return list(values)
     pairs = [values[i : i + 2] for i in range(0, len(values), 2)]
+    if role == "leading_pads":
+        return pairs
     return [(0, 0)] * (rank - len(pairs)) + pairs[::-1]
 
 
 def neutral_amount(role: str) -> Any:
-    return 1 if role == "repeats" else (0, 0)
+    return _SINGLE_AMOUNTS.get(role, (0, 0))
 
 
 def _operand_roles(term: Term, description: Description) -> Iterator[str]:
@@ -96,6 +103,9 @@ def build_frame(term: Term, description: Description) -> Frame | None:
         return None
     frame.operands, frame.results = found[: len(term.operands)], found[len(term.operands) :]
     frame.acted_on |= named | set(range(rank - frame.pinned, rank))
+    for note in term.op.notes:
+        if type(note) is AxisNote and (axes := frame.member(note).axes):
+            frame.acted_on.add(axes[note.axis])
     for axis in range(rank):
         sizes = dict.fromkeys(
             size

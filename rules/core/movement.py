@@ -45,7 +45,8 @@ def following(context: Context, y: Term, f: Term, x: Value, m: IndexMap) -> Valu
     pieces = tuple([Piece(a, refinement.pieces[i]) for a, own in own_pieces.items() for i in own])
     order = tuple([piece for atom in m.order for piece in refinement.second[atom]])
     if (key := (y, f, pieces, order)) not in context.memo:
-        context.memo[key] = _restored(regrouping(f, frame, pieces, order, _may_reshape(f)), y, f)
+        moved = regrouping(f, frame, pieces, order, _has_any_rank(context, f))
+        context.memo[key] = _restored(moved, y, f)
     found: Value | None = context.memo[key]
     return found
 
@@ -66,17 +67,23 @@ def following_units(context: Context, f: Term, x: Value, shape: Shape) -> Value 
 @register
 @needs_context
 def reshaped(context: Context, f: Term, shape: Shape) -> Value | None:
-    """`view(f, shape)`, for a pointwise op whose operands have all its elements, or one."""
+    """`view(f, shape)`, for an op whose operands have all its free axes, or one element."""
     frame, _ = _member(context, f, f, f)
-    if frame is None or not shape or not f.shape or not _may_reshape(f):
+    if frame is None or not shape or not f.shape or len(frame.acted_on) > frame.pinned:
+        return None
+    if len(shape) != f.rank and not _has_any_rank(context, f):
+        return None
+    free, old_free = len(shape) - frame.pinned, f.rank - frame.pinned
+    if shape[free:] != f.shape[old_free:]:
         return None
     operands = []
     for operand, member in zip(f.operands, frame.operands, strict=True):
         if member.axes:
-            if widened(operand.shape, f.rank) == f.shape:
-                operand = view(operand, shape)
+            if (wide := widened(operand.shape, f.rank))[:old_free] == f.shape[:old_free]:
+                operand = view(operand, shape[:free] + wide[old_free:])
             elif set(operand.shape) == {1}:
-                operand = view(operand, (1,))
+                # Some back ends want equal ranks.
+                operand = view(operand, (1,) * (len(shape) if "::" in f.name else 1))
             else:
                 return None
         operands.append(operand)
@@ -108,9 +115,9 @@ def _index(y: Term, f: Term) -> int:
     return y["index"] if f.type.items else 0
 
 
-def _may_reshape(f: Term) -> bool:
+def _has_any_rank(context: Context, f: Term) -> bool:
     """A back end's own op may be written for one rank."""
-    return "::" not in f.name or f.name.startswith("quantized_decomposed::")
+    return "::" not in f.name or context.is_member(f.op, "any_rank")
 
 
 def _order(frame: Frame, axes: tuple[int, ...], p: Permutation) -> Permutation:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rewrite_engine.ir.sizes import Dim, Shape, product
-from rewrite_engine.ir.terms import MOVED, Op, Term, Value
+from rewrite_engine.ir.terms import MOVED, AxisNote, Op, Term, Value
 from rewrite_engine.layouts.index_maps import index_map
 from rewrite_engine.layouts.permutations import Permutation, inverse, permuted
 from rewrite_engine.layouts.spelling import permute, rearrange, view
@@ -118,7 +118,7 @@ def _assemble(
     if list(sources[len(sources) - frame.pinned :]) != list(pinned):
         return None
     if frame.channel is not None and (place := sources.index(frame.channel)) != frame.channel:
-        if frame.parameters:
+        if frame.parameters or any(isinstance(note, AxisNote) for note in term.op.notes):
             return None
         operands = [
             operand if member.axes is None else view(operand, _around(operand.shape, place))
@@ -134,7 +134,17 @@ def _assemble(
             if params[name] is None:
                 return None
     type = term.type._replace(items=tuple(types)) if term.type.items else types[0]
-    return Moved(Term(as_moved(term.op, params, *notes), tuple(operands), type), results)
+    op = term.op
+    if (own_notes := tuple([_followed(note, frame, sources) for note in op.notes])) != op.notes:
+        op = Op(op.name, params, op.variant, own_notes)
+    return Moved(Term(as_moved(op, params, *notes), tuple(operands), type), results)
+
+
+def _followed(note: Hashable, frame: Frame, sources: Sequence[int]) -> Hashable:
+    if not isinstance(note, AxisNote) or not (axes := (member := frame.member(note)).axes):
+        return note
+    own = [axis for axis in sources if axis in axes or member.broadcasts]
+    return note._replace(axis=own.index(axes[note.axis]) - len(own))
 
 
 def as_moved(op: Op, params: Mapping[str, Any], *notes: str) -> Op:
@@ -156,8 +166,10 @@ def _renamed(value: Any, role: str, rank: int, sources: Sequence[int], result: S
             return axes[0]
         return tuple(sorted(axes) if role == "reduced" else axes)
     amounts = permuted(amounts_by_axis(value, role, rank), tuple(sources))
-    if role == "repeats":
+    if role in ("repeats", "offsets"):
         return amounts
+    if role == "leading_pads":
+        return tuple([amount for pair in amounts for amount in pair])
     padded = [axis for axis, pair in enumerate(amounts) if pair != neutral_amount(role)]
     count = len(amounts) - min(padded, default=len(amounts) - 1)
     if role == "trailing_pads":

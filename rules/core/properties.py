@@ -55,6 +55,13 @@ def nbytes(x: Any) -> int:
 
 @register
 @ignores_axes
+def width(x: Value) -> int:
+    """The bytes of one element."""
+    return x.dtype.itemsize
+
+
+@register
+@ignores_axes
 def constant(x: Any) -> bool:
     if isinstance(x, Value):
         return x.type.constant

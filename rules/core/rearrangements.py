@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from rewrite_engine.ir.sizes import Shape, product, quotient
-from rewrite_engine.ir.terms import OPERAND, Op, Term, Value
+from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.registry import register
 from rewrite_engine.layouts import index_maps, permutations
 from rewrite_engine.layouts.index_maps import IndexMap
@@ -74,7 +74,7 @@ def rows(x: Value) -> Value | None:
 def cut_cat(whole: Term, m: IndexMap) -> Term | None:
     """The concatenation with its axis split where `m` first splits it, if each part allows that."""
     parts: Sequence[Value] = whole.operands
-    axis, refinement = whole["dim"], index_maps.refine(whole.shape, m.atoms)
+    axis, refinement = whole[_axis_name(whole)], index_maps.refine(whole.shape, m.atoms)
     if refinement is None or any((p.rank, p.dtype) != (whole.rank, whole.dtype) for p in parts):
         return None
     if len(pieces := refinement.first[axis]) < 2:
@@ -86,8 +86,11 @@ def cut_cat(whole: Term, m: IndexMap) -> Term | None:
         if not (length := quotient(part.shape[axis], after[0])):
             return None
         views.append(view(part, (*before, length, *after)))
-    op = Op("cat", {"tensors": (OPERAND,) * len(parts), "dim": axis}, "default", whole.op.notes)
-    return Term(op, tuple(views), whole.type.with_shape((*before, outer, *after)))
+    return Term(whole.op, tuple(views), whole.type.with_shape((*before, outer, *after)))
+
+
+def _axis_name(f: Term) -> str:
+    return "dim" if "dim" in f.op.params else "axis"
 
 
 @register

@@ -89,7 +89,12 @@ class Builder:
         self._contiguous: dict[fx.Node, fx.Node] = {}
         self._restrided: dict[tuple[fx.Node, fx.Node], fx.Node] = {}
         self._seen = lowered.annotated.by_op.keys()
-        self._targets: dict[OpOverload, Any] = {}
+        # A back end's own ops are not all in the edge dialect's namespace.
+        self._targets: dict[OpOverload, Any] = {
+            op: nodes[0].target
+            for op, nodes in lowered.annotated.by_op.items()
+            if self.is_edge and op.namespace != "aten"
+        }
         self._written: dict[tuple[Op, int], tuple[fx.Node, fx.Node]] = {}
         """For an op of one operand and a rank, a node that spells it, and that node's operand."""
         self._name_for = functools.cache(self.graph._target_to_str)

@@ -9,7 +9,7 @@ from rewrite_engine.errors import RewriteError
 from rewrite_engine.ir.terms import OPAQUE, Graph, Node
 from rewrite_engine.language.evaluate import Context
 
-from ..ops import fakes, natures
+from ..ops import fakes, natures, qparams
 from ..ops.dialect import target_of
 from ..ops.symbols import UNKNOWN
 from . import needs, provenance
@@ -35,6 +35,14 @@ class CallEmitter:
         self.is_edge = builder.is_edge
 
     def emit(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
+        new = self._call(node, source, operands)
+        if node.rules and node.op.notes:
+            qparams.follow(new, node.op, self.builder.values)
+        elif node.rules and node.op.name in ("permute", "view"):
+            qparams.pass_through(new, node.op)
+        return new
+
+    def _call(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
         if (node.rules or source in self.functional) and not self._is_same_call(node, operands):
             return self._built(node, source, operands)
         olds = self.lowered.operands[node.origin]

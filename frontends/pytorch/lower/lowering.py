@@ -228,6 +228,9 @@ class _Lowering:
             order: Any = node.kwargs.get("dim_order") or ()
             if self.result.is_edge and sorted(order) != list(order):
                 types[node] = UNKNOWN
+        if self.annotated.calls_of(lambda op: op.namespace == "tosa"):
+            # Arm's back end notes beside a fake value the dtypes that torch lacks, such as int48.
+            types |= {node: UNKNOWN for node in nodes if "tosa_special_dtype" in node.meta}
         return map(types.__getitem__, nodes)
 
     def _type(self, value: Any) -> Type:

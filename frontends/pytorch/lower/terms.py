@@ -12,14 +12,12 @@ from torch._ops import OpOverload
 from rewrite_engine.errors import ModelError
 from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import INTEGERS, Op, Term, Type, Value, unary_op
-from rewrite_engine.language.matching import MEANINGFUL
 
-from ..ops import schemas, spelling
+from ..ops import qparams, schemas, spelling
 from ..ops.calls import Annotated, Call, map_arg
 from ..ops.dialect import TorchDialect, plain
 from ..ops.symbols import UNKNOWN
 
-_INPUT_META, _OUTPUT_META = "input_qparams", "output_qparams"
 _READ_TYPES = ("view", "clone", "_to_copy", "expand")
 _LITERALS = (bool, int, float, complex, str, type(None))
 _LITERALS_OF_TORCH = (torch.device, torch.layout, torch.memory_format, torch.dtype)
@@ -54,7 +52,11 @@ class Terms:
     def of(self, node: fx.Node, call: Call | None, type: Type) -> tuple[Op, list[fx.Node], Type]:
         """A node's op, operands and type. Without a call, it takes one of several results."""
         meta = node.meta
-        notes = _notes(meta) if call and (_INPUT_META in meta or _OUTPUT_META in meta) else ()
+        notes: tuple[Hashable, ...] | None = ()
+        if call and (qparams.INPUT in meta or qparams.OUTPUT in meta):
+            notes = qparams.notes(node, spelling.term_name(call.op) in ("permute", "view"))
+        if notes is None:
+            raise NoTerm
         if node in self._apart:
             notes += (node.name,)
         if node in self._views and len(operands := [*node._input_nodes]) == 1:
@@ -132,14 +134,6 @@ def _needs_only_ranks(call: Call, term: Term) -> bool:
 
 def _is_view(op: OpOverload) -> bool:
     return spelling.term_name(op) == "view" and schemas.variant_of(op) != "dtype"
-
-
-def _notes(meta: Mapping[str, Any]) -> tuple[Hashable, ...]:
-    texts = {key: repr(meta[key]) for key in (_INPUT_META, _OUTPUT_META) if meta.get(key)}
-    # Parameters per channel name an axis, which nothing here would move.
-    if any(word in t for t in texts.values() for word in ("tensor(", "per_channel=True", "...")):
-        raise NoTerm
-    return tuple([(MEANINGFUL, key, text) for key, text in texts.items()])
 
 
 def _is_apart(op: OpOverload) -> bool:

@@ -160,7 +160,7 @@ def _assemble(
     result._state_dict, result._constants = state_dict, constants
     result._range_constraints = dict(program.range_constraints)
     result._module_call_graph = _module_calls(program, emitted)
-    result._example_inputs = _reordered(program.example_inputs, input_orders)
+    result._example_inputs = reordered_examples(program.example_inputs, input_orders)
     result._verifiers = list(program.verifiers)
     # Guards name the inputs' axes as they were.
     result._guards_code = [] if input_orders else copy.copy(program._guards_code)
@@ -223,7 +223,7 @@ def _module_calls(program: ExportedProgram, emitted: Emitted) -> list[Any]:
     return entries
 
 
-def _reordered(examples: Any, orders: Orders) -> Any:
+def reordered_examples(examples: Any, orders: Orders) -> Any:
     if examples is None or not orders:
         return examples
     leaves, structure = pytree.tree_flatten(examples)

@@ -1,0 +1,183 @@
+"""One method on its way through `rewrite_and_lower`: its target, its rewriting and its report."""
+
+import dataclasses
+import functools
+import logging
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from torch import fx
+from torch.export import ExportedProgram
+
+from rewrite_engine.api.optimizing import new_pipeline
+from rewrite_engine.api.rule_sets import Rules, TargetName, rule_set
+from rewrite_engine.extract.costs import CostFunction
+from rewrite_engine.frontend import Orders
+from rewrite_engine.limits import Limits
+from rewrite_engine.pipeline import Pipeline
+from rewrite_engine.report.device import DeviceFigures, TargetReport
+from rewrite_engine.report.summary import Report
+from rewrite_engine.rules import TARGETS
+
+from . import delegation, edges
+from .rewrite_pass import RewritePass
+
+if TYPE_CHECKING:
+    from .arm_seam import ArmSeam, ArmSurvey
+
+_log = logging.getLogger("rewrite_engine")
+_ETHOS_U = "EthosUPartitioner"
+
+
+class Settings(NamedTuple):
+    target: TargetName
+    rules: Rules
+    cost: CostFunction | None
+    limits: Limits | None
+    free_inputs: Sequence[int]
+    free_outputs: Sequence[int]
+
+
+def target_for(partitioner: Any) -> str | None:
+    """Where several targets have its class, the one whose name begins that of its device."""
+    classes = _class_names(partitioner)
+    names = [name for name, path in TARGETS.items() if rule_set(path).target.partitioner in classes]
+    if len(names) > 1:
+        device = str(getattr(getattr(partitioner, "compile_spec", None), "target", "")).lower()
+        names = [name for name in names if device.startswith(name)]
+    if not names:
+        _log.warning("no target is known for %s, so the safe default is used", classes[0])
+    return next(iter(names), None)
+
+
+def _class_names(partitioner: Any) -> list[str]:
+    return [kind.__name__ for kind in type(partitioner).__mro__]
+
+
+class Method(ExportedProgramPassBase):  # type: ignore[misc]
+    """As a pass, it is the last before partitioning."""
+
+    def __init__(self, partitioners: list[Any], settings: Settings) -> None:
+        self._partitioners, self._settings = partitioners, settings
+        self._targets = [settings.target or target_for(p) for p in partitioners]
+        self._with_seam = [
+            index
+            for index, partitioner in enumerate(partitioners)
+            if self._targets[index] and _ETHOS_U in _class_names(partitioner)
+        ]
+        self.seams: list[ArmSeam] = []
+        self._surveys: list[ArmSurvey] = []
+        if self._with_seam:
+            from .arm_seam import ArmSeam
+
+            self.seams = [ArmSeam(partitioners[i], self._search(i)) for i in self._with_seam]
+        # What suits one device must not take an op from another.
+        target = self._targets[0] if len(set(self._targets)) == 1 else settings.target
+        options = settings._replace(target=target)
+        if self.seams:
+            options = options._replace(free_inputs=(), free_outputs=())
+        self._rewrite = RewritePass(**options._asdict())
+        self._report = Report()
+        self._stock: delegation.Delegation | None = None
+
+    def _search(self, index: int, is_freed: bool = False) -> Callable[[], Pipeline]:
+        """Pipelines for TOSA's ops, whose costs are asked under the partitioner's own flags."""
+        settings, spec = self._settings, self._partitioners[index].compile_spec
+        search = settings.rules, settings.cost, settings.limits, is_freed
+        like = new_pipeline(*search, self._targets[index], ["tosa::"])
+        rules = like.rules.copy()
+        rules.is_built_in = like.rules.is_built_in
+        rules.target = dataclasses.replace(rules.target, flags=" ".join(spec.compiler_flags))
+        return functools.partial(Pipeline, rules, like.cost, like.limits, spec.target)
+
+    def surveys(self) -> Sequence["ArmSurvey"]:
+        """The seams of a trial lowering, if one is needed to choose the freed layouts."""
+        freed = self._settings.free_inputs, self._settings.free_outputs
+        if self.seams and any(freed):
+            from .arm_seam import ArmSurvey
+
+            self._surveys = [
+                ArmSurvey(self._partitioners[index], self._search(index, is_freed=True), *freed)
+                for index in self._with_seam
+            ]
+        return self._surveys
+
+    def partitioners(self, seams: Sequence["ArmSeam"]) -> list[Any]:
+        own = {index: seam.partitioner for index, seam in zip(self._with_seam, seams, strict=True)}
+        return [own.get(index, partitioner) for index, partitioner in enumerate(self._partitioners)]
+
+    def call(self, program: ExportedProgram) -> Any:
+        self._stock = found = self._delegation(program)
+        result = program
+        # With a seam, a program that is delegated whole has nothing to gain out here.
+        is_asked = not self.seams or self._settings.rules is not None
+        if is_asked or not found.is_whole:
+            answer = self._rewrite.call(program)
+            rewritten = answer.exported_program
+            after = self._delegation(rewritten) if answer.modified else found
+            (report,) = self._rewrite.reports
+            is_better = is_asked or after.counts() != found.counts()
+            if not self._partitioners or (is_better and after.is_no_worse(found)):
+                result, found, self._report = rewritten, after, report
+            else:
+                self._report = report.declined()
+        if self._surveys:
+            result = self._with_freed_edges(result, found)
+        return ExportedProgramPassResult(result, result is not program)
+
+    def _delegation(self, program: ExportedProgram) -> delegation.Delegation:
+        return delegation.predicted(program, self._partitioners)
+
+    def _with_freed_edges(
+        self, program: ExportedProgram, before: delegation.Delegation
+    ) -> ExportedProgram:
+        inputs: Orders = {i: o for s in self._surveys for i, o in s.input_orders.items()}
+        outputs: Orders = {i: o for s in self._surveys for i, o in s.output_orders.items()}
+        entries, exits = edges.quantized_edges(program, list(inputs), list(outputs))
+        inputs, outputs = {i: inputs[i] for i in entries}, {i: outputs[i] for i in exits}
+        result = edges.reordered(program, inputs, outputs)
+        if not self._delegation(result).is_no_worse(before):
+            return program
+        self._report.input_orders, self._report.output_orders = inputs, outputs
+        return result
+
+    def report(self, lowered: ExportedProgram) -> Report:
+        report = self._report
+        estimate = report.target or TargetReport(self._device_name(), "cost")
+        if inside := [report for seam in self.seams for report in seam.reports]:
+            report = functools.reduce(operator.add, inside)
+            report.input_orders = self._report.input_orders
+            report.output_orders = self._report.output_orders
+        target, after = report.target or estimate, delegation.of_lowered(lowered)
+        stock = sum([survey.stock for survey in self._surveys], DeviceFigures())
+        reason = functools.partial(self._reason, estimate)
+        report.target = dataclasses.replace(
+            target,
+            before=_placed(stock if self._surveys else target.before, self._stock or after, reason),
+            after=_placed(target.after, after, reason),
+        )
+        return report
+
+    def _device_name(self) -> str:
+        pairs = zip(self._targets, self._partitioners, strict=True)
+        names = dict.fromkeys(str(target or type(p).__name__) for target, p in pairs)
+        return " and ".join(names) or "no delegate"
+
+    def _reason(self, estimate: TargetReport, node: fx.Node) -> str:
+        name = delegation.op_name(node)
+        if delegation.is_quantizing(node):
+            return "it converts at the edge of a partition"
+        given = [seam.reasons.get(node.name) for seam in self.seams]
+        given += [e.reason for e in estimate.after.off_device if e.op == name]
+        return next(filter(None, given), "no partitioner took it")
+
+
+def _placed(
+    figures: DeviceFigures, found: delegation.Delegation, reason: Callable[[fx.Node], str]
+) -> DeviceFigures:
+    """The cost and the memory of `figures`, with the partitions that were really made."""
+    return dataclasses.replace(
+        found.figures(reason), cost=figures.cost, peak_memory=figures.peak_memory
+    )
