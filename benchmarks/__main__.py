@@ -112,6 +112,25 @@ def latency(
     raise typer.Exit(0 if latency.main(runs, seconds, out) else 1)
 
 
+@app.command()
+def ethos(
+    model: Models = None,
+    device: Annotated[
+        list[str] | None,
+        typer.Option("--device", "-d", help="As Vela names it; ethos-u85-256 and ethos-u55-128."),
+    ] = None,
+    jobs: Jobs = 1,
+    out: Out = _RESULTS / "ethos.json",
+) -> None:
+    """Cycles on an Ethos-U, against stock ExecuTorch."""
+    settle()
+    from benchmarks.suites import ethos
+
+    with _usage_errors():
+        runs = ethos.select(_split(model), _split(device))
+    raise typer.Exit(0 if ethos.main(runs, out, jobs) else 1)
+
+
 @app.command("models")
 def list_models(suite: Suites = None) -> None:
     """List the rows of each suite."""

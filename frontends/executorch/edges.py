@@ -29,7 +29,7 @@ Edges = dict[int, fx.Node]
 def quantized_edges(
     program: ExportedProgram, inputs: Sequence[int], outputs: Sequence[int]
 ) -> tuple[Edges, Edges]:
-    """By position: the quantise that alone reads an input, and the one that an output comes from."""
+    """By position: the quantise that alone reads an input, and that which an output is of."""
     signature, graph = program.graph_signature, program.graph
     placeholders = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
     given = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]

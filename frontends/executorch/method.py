@@ -70,9 +70,11 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         self.seams: list[ArmSeam] = []
         self._surveys: list[ArmSurvey] = []
         if self._with_seam:
-            from .arm_seam import ArmSeam
+            from . import arm_seam
 
-            self.seams = [ArmSeam(partitioners[i], self._search(i)) for i in self._with_seam]
+            self.seams = [
+                arm_seam.ArmSeam(partitioners[i], self._search(i)) for i in self._with_seam
+            ]
         # What suits one device must not take an op from another.
         target = self._targets[0] if len(set(self._targets)) == 1 else settings.target
         options = settings._replace(target=target)
@@ -96,10 +98,12 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         """The seams of a trial lowering, if one is needed to choose the freed layouts."""
         freed = self._settings.free_inputs, self._settings.free_outputs
         if self.seams and any(freed):
-            from .arm_seam import ArmSurvey
+            from . import arm_seam
 
             self._surveys = [
-                ArmSurvey(self._partitioners[index], self._search(index, is_freed=True), *freed)
+                arm_seam.ArmSurvey(
+                    self._partitioners[index], self._search(index, is_freed=True), *freed
+                )
                 for index in self._with_seam
             ]
         return self._surveys

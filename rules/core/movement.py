@@ -4,7 +4,7 @@ In each, `f` is the op and `y` the tensor that it gives: `f` itself, or one item
 """
 
 from rewrite_engine.ir.sizes import Shape
-from rewrite_engine.ir.terms import MOVED, RESHAPED, Term, Value
+from rewrite_engine.ir.terms import MOVED, RESHAPED, Op, Term, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.registry import needs_context, register
 from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, refine
@@ -24,6 +24,18 @@ def is_moved(f: Term) -> bool:
 @register
 def is_reshaped(f: Term) -> bool:
     return RESHAPED in f.op.notes
+
+
+@register
+def moved(f: Term) -> Term:
+    """The op, marked as one that rules need not derive others from."""
+    return Term(as_moved(f.op, f.op.params), f.operands, f.type)
+
+
+@register
+def again(f: Term) -> Term:
+    """The same op once more, as a node of its own."""
+    return Term(Op(f.name, f.op.params, f.op.variant, (*f.op.notes, "again")), f.operands, f.type)
 
 
 @register

@@ -5,20 +5,18 @@ from typing import Any
 import numpy as np
 
 from rewrite_engine.ir.sizes import Shape, product
-from rewrite_engine.ir.terms import Term, Value
+from rewrite_engine.ir.terms import Value
 from rewrite_engine.language.registry import register
 from rewrite_engine.layouts.index_maps import IndexMap, index_map, inverted, refine
 from rewrite_engine.layouts.permutations import permuted
 from rewrite_engine.layouts.spelling import rearrange
-
-from .moves import as_moved
 
 register(inverted)
 
 
 @register
 def shuffle_of(shape: Shape, axis: int, m: IndexMap) -> IndexMap | None:
-    """What `m` does to the order of one axis's pieces, wherever it puts them. Declines for nothing."""
+    """What `m` does to the order of an axis's pieces, wherever they go. Declines if nothing."""
     if (refinement := refine(shape, m.atoms)) is None:
         return None
     own = refinement.first[axis]
@@ -38,9 +36,3 @@ def shuffled(x: Any, axis: int, shuffle: IndexMap) -> Any:
     atoms = product(x.shape[:axis]), *shuffle.atoms, product(x.shape[axis + 1 :])
     order = 0, *[atom + 1 for atom in shuffle.order], len(atoms) - 1
     return rearrange(x, index_map(atoms, order), x.shape)
-
-
-@register
-def moved(f: Term) -> Term:
-    """The op, marked as one that rules need not derive others from."""
-    return Term(as_moved(f.op, f.op.params), f.operands, f.type)
