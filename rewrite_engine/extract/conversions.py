@@ -81,7 +81,7 @@ class Conversions:
         """The least that a permute of the value costs; the same with its bias; that of a view."""
         problem, type = self.problem, self._type(value)
         size = product(type.shape)
-        key = size, type.dtype, type.device, type.constant, problem.leaves.get(value)
+        key = size, type.dtype, type.device, type.constant, type.sealed, problem.leaves.get(value)
         if key not in self._floors:
             sample = type.with_shape((size, 1))
             both = permute_signature(sample, (1, 0)), view_signature(sample, (size,))

@@ -41,6 +41,7 @@ class Type(NamedTuple):
     items: tuple[Type, ...] = ()
     number: float | None = None  # The content of a constant that is one number.
     stored: bool = False  # A constant that is kept in the model, not computed.
+    sealed: bool = False  # It lies inside a quantised group, which a delegate runs as one kernel.
 
     @property
     def nbytes(self) -> int:
@@ -49,7 +50,8 @@ class Type(NamedTuple):
         return hint(product(self.shape)) * self.dtype.itemsize
 
     def with_shape(self, shape: Shape) -> Type:
-        return record(Type, (shape, self.dtype, self.device, self.constant, (), None, False))
+        fields = shape, self.dtype, self.device, self.constant, (), None, False, self.sealed
+        return record(Type, fields)
 
     def agrees_with(self, other: Type) -> bool:
         """Whether one value could have both types."""

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
 from rewrite_engine.language.matching import Hole, Matched
 from rewrite_engine.layouts.index_maps import IndexMap, inverted, then
-from rewrite_engine.layouts.spelling import VIEW, map_of, permute_signature, rearranges
+from rewrite_engine.layouts.spelling import VIEW, map_of, rearranges
 from rewrite_engine.search.egraph import NO_OPERANDS
 from rewrite_engine.search.joins import variable
+from rewrite_engine.search.signatures import edge_signature
 
 _LARGEST = 12
 """Blanks. egglog compiles a rule in quadratic time, so larger terms are built part by part."""
@@ -86,7 +87,7 @@ def _along(start: Outline, maps: list[IndexMap], x: Value, ends_at_anchor: bool)
     text, blanks = start
     for m in maps:
         kind = "BothWays" if ends_at_anchor and not x.type.constant else "Node"
-        edge = permute_signature(x.type.with_shape(m.atoms), m.order)
+        edge = edge_signature(x.type, m)
         text, blanks = f"({kind} {{}} {text})", (edge, *blanks)
     return text, blanks
 

@@ -31,7 +31,7 @@ from rewrite_engine.layouts.spelling import (
     view_signature,
 )
 from rewrite_engine.search.egraph import APPLY, UPKEEP, EGraph, Relation, inserting
-from rewrite_engine.search.signatures import Signatures
+from rewrite_engine.search.signatures import Signatures, edge_signature
 
 _TABLES = """
 (constructor BothWays (i64 E) E)
@@ -109,8 +109,7 @@ class Rearrangements:
         """The signature that does `m` to a value of this type."""
         key = m, type.dtype, type.device, type.constant
         if key not in self._edges:
-            signature = permute_signature(type.with_shape(m.atoms), m.order)
-            number = self._edges[key] = self.signatures.number(signature)
+            number = self._edges[key] = self.signatures.number(edge_signature(type, m))
             self.maps[number] = m
             back = _NO_EDGE if type.constant else self.edge(inverted(m), type)
             self._inverses.rows.extend((number, back))

@@ -4,7 +4,14 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable
 
-from rewrite_engine.ir.terms import Signature
+from rewrite_engine.ir.terms import Signature, Type
+from rewrite_engine.layouts.index_maps import IndexMap
+from rewrite_engine.layouts.spelling import permute_signature
+
+
+def edge_signature(type: Type, m: IndexMap) -> Signature:
+    """The one that stands for this map on every such value, sealed or not."""
+    return permute_signature(Type(m.atoms, type.dtype, type.device, type.constant), m.order)
 
 
 class Signatures(list[Signature]):

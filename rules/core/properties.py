@@ -70,6 +70,12 @@ def stored(x: Any) -> bool:
 
 
 @register
+@ignores_axes
+def is_sealed(x: Value) -> bool:
+    return x.type.sealed
+
+
+@register
 def number(x: Any) -> float | None:
     """The value of a literal, or of a constant tensor of rank 0. Declines for anything else."""
     value = x.type.number if isinstance(x, Value) else x

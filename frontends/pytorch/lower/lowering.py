@@ -254,7 +254,7 @@ class _Lowering:
         elif tensor is not None and type.dtype and not is_changing and is_plain_tensor(tensor):
             is_final = boundary.folds_constants or node in self.annotated.literals
             number = _number(tensor) if is_final and not type.shape else None
-            type = record(Type, (*type[:3], True, (), number, True))
+            type = record(Type, (*type[:3], True, (), number, True, False))
             if number is None:
                 type = self.stored_types.setdefault(type, type)
         return Op("input" if tensor is None else "weight", {}, OPAQUE, (node.op, node.target)), type
