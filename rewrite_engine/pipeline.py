@@ -59,6 +59,7 @@ class Pipeline:
         graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
         context = Context.continued(self.rules, lowered.dialect)
         cost = CostModel(context, self.cost)
+        rank = min(self.limits.rank, self.rules.target.new_rank)
         for rules in self._passes():
             start, left = time.monotonic(), self._seconds_left()
             with self.phase("saturate"):
@@ -74,7 +75,7 @@ class Pipeline:
                 )
             with self.phase("extract"):
                 graph, gap, ran_out_of_time = extract(
-                    saturated, cost, self.rules.conversions, self.limits.rank, start + left
+                    saturated, cost, self.rules.conversions, rank, start + left
                 )
             self.egraphs.append(saturated)
             self._record(saturated, graph)

@@ -16,7 +16,7 @@ from rewrite_engine.language.patterns import Goal, Let, OpPattern, walk
 from rewrite_engine.language.registry import BUILT_IN, FUNCTIONS, Functions
 from rewrite_engine.language.rule import Description, Rule, RuleSet, did_you_mean
 from rewrite_engine.language.source import MAX_BYTES, Source
-from rewrite_engine.language.target import GROUPS, Target
+from rewrite_engine.language.target import ARM_GROUPS, GROUPS, Target
 
 FORMAT_VERSION = 1
 MAX_INCLUDE_DEPTH = 32
@@ -149,8 +149,9 @@ class _File:
                 loader.add_rule(rule, self.checker.functions)
 
     def _has_trait(self, token: Any) -> bool:
-        if (trait := token[1:-1]) != GROUPS and not trait.endswith("::"):
-            message = f'an `include` may ask for "{GROUPS}", or for a namespace such as "tosa::"'
+        if (trait := token[1:-1]) not in (GROUPS, ARM_GROUPS) and not trait.endswith("::"):
+            known = f'"{GROUPS}", "{ARM_GROUPS}"'
+            message = f'an `include` may ask for {known}, or for a namespace such as "tosa::"'
             raise RuleError(message, self.source.locate(token))
         return trait in self.loader.traits
 

@@ -9,6 +9,8 @@ ON_DEVICE = "on_device"
 
 GROUPS = "groups"
 """The trait of a graph whose quantised ops stand between dequantises and quantises."""
+ARM_GROUPS = "arm_groups"
+"""That of such a graph from Arm's quantizer."""
 
 
 def _option(default: Any, least: float = 0, most: float = math.inf) -> Any:
@@ -22,6 +24,8 @@ class Target:
     """What its costs count."""
     rank: int = _option(64, 1, 64)
     """Any op of a higher rank is forbidden."""
+    new_rank: int = _option(64, 1, 64)
+    """Rules take no value to a higher rank, but the model's own ops may have one."""
     permutes: int = _option(1, 1, 4)
     """So many in a row may spell one conversion."""
     slowdown: float = _option(1.0, 1)

@@ -147,6 +147,12 @@ class Builder:
         self.evaluate(new, type)
         return new
 
+    def replace_operand(self, node: fx.Node, old: fx.Node, operand: fx.Node) -> None:
+        node.replace_input_with(old, operand)
+        if call := self.calls.get(node):
+            given = map_arg((call.args, call.kwargs), lambda n: operand if n is old else n)
+            self.calls[node] = Call(call.op, *given)
+
     def object(self, reason: str, *remedies: Iterable[fx.Node]) -> None:
         calls = [{node for node in nodes if node.op.startswith("call")} for nodes in remedies]
         self.objections.append(Objection(reason, calls))

@@ -17,6 +17,7 @@ from .assertions import assert_assumptions
 from .builder import Builder, Objection
 from .calls import CallEmitter
 from .folding import Folding
+from .groups import finish_groups
 from .moved import Meter
 from .outputs import finish_outputs
 
@@ -62,6 +63,7 @@ def emit(
         result = _verbatim(builder, boundary)
     else:
         result = _Emitter(graph, builder, boundary, folding).run()
+        finish_groups(builder, graph, result.nodes)
         objections.check_aliased_inputs(builder)
         objections.check_copies(builder, graph, gain)
     result.moved_bytes = Meter(builder, lowered).total(

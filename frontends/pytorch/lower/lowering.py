@@ -20,6 +20,7 @@ from ..ops.symbols import UNKNOWN, Symbols, is_plain_tensor
 from . import held
 from .boundary import Boundary
 from .effects import Effects, find_effects, is_arithmetic
+from .groups import OPENS, Groups
 from .strides import Strides
 from .terms import NoTerm, Terms
 
@@ -91,6 +92,7 @@ class _Lowering:
         self.stored_types: dict[Type, Type] = {}
         self.index: dict[fx.Node, int] = {}
         self.last_pinned: tuple[int, ...] = ()
+        self.sealed: set[fx.Node] = set()
 
     def _is_plain_view(self, node: fx.Node, call: Call) -> bool:
         """An `as_strided` that takes a contiguous tensor whole, as pooling to one pixel leaves."""
@@ -109,6 +111,9 @@ class _Lowering:
         result.unsure = held.shaped_at_run_time(graph, admits_one and bool(self.symbols.sources))
         result.held |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
         result.held |= held.reasons(graph, boundary, result.is_edge, result.has_gradients)
+        if OPENS in (families := result.dialect.rules.families):
+            result.held |= Groups(graph, families).reasons_to_hold()
+            self.sealed = Groups(graph, families, result.held).sealed()
         for node, value in self.values.items():
             is_size = type(value) is not FakeTensor and isinstance(value, _SIZES)
             if is_size and node.op.startswith("call") and node not in result.unsure:
@@ -205,7 +210,8 @@ class _Lowering:
             if node in pinned:
                 # Each pinned node reads the one before it, which keeps them all, and in order.
                 inputs, self.last_pinned = inputs + self.last_pinned, (position,)
-            lowered.append(Node(op, inputs, type, position, (), position))
+            own = type._replace(sealed=True) if node in self.sealed and type.dtype else type
+            lowered.append(Node(op, inputs, own, position, (), position))
             result.operands.append(operands)
             index[node], terms.types[node] = position, type
             if type.dtype:

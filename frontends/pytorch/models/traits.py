@@ -6,11 +6,12 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 
-from rewrite_engine.language.target import GROUPS
+from rewrite_engine.language.target import ARM_GROUPS, GROUPS
 
+from ..lower.groups import is_marked
 from ..ops import schemas
 
-_QUANTIZED = "quantized_decomposed"
+_QUANTIZED = ("quantized_decomposed", "torchao")
 
 
 def traits(model: Any) -> set[str]:
@@ -22,11 +23,16 @@ def traits(model: Any) -> set[str]:
     ops = {target: schemas.unwrap(target) for target in {node.target for node in nodes}}
     namespaces = {op.namespace for op in ops.values() if op} - {"aten"}
     found = {f"{namespace}::" for namespace in namespaces}
-    # Once other ops compute on integers, a back end has taken the quantised groups apart.
-    if _QUANTIZED in namespaces and not any(
-        getattr(node.meta.get("val"), "dtype", None) in (torch.int8, torch.uint8)
+    bounds = {node for node in nodes if (op := ops[node.target]) and op.namespace in _QUANTIZED}
+    # Once other ops compute on their integers, a back end has taken the quantised groups apart.
+    if bounds and not any(
+        _is_integer(node) and not bounds.isdisjoint([*node.all_input_nodes, *node.users])
         for node in nodes
-        if (op := ops[node.target]) and op.namespace != _QUANTIZED
+        if ops[node.target] and node not in bounds
     ):
-        found.add(GROUPS)
+        found |= {GROUPS, ARM_GROUPS} if any(map(is_marked, nodes)) else {GROUPS}
     return found
+
+
+def _is_integer(node: fx.Node) -> bool:
+    return getattr(node.meta.get("val"), "dtype", None) in (torch.int8, torch.uint8)
