@@ -190,6 +190,7 @@ def test_the_caret_follows_tabs(tmp_path):
 
 
 def test_the_built_in_declarations_pass_the_checks_that_a_users_meet(tmp_path):
+    pytest.importorskip("torchao.quantization.quant_primitives")  # The groups name its ops.
     loaded = []
     for built_in in (FOLDER, tmp_path):
         loader = Loader(rules := RuleSet(), TorchDialect(rules), SETS, built_in)
