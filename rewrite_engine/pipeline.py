@@ -15,7 +15,7 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import queries
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
-from rewrite_engine.report.device import TargetReport, survey
+from rewrite_engine.report.device import TargetReport, survey, with_held_ops
 from rewrite_engine.report.summary import Report, RuleReport
 from rewrite_engine.search.saturated import Saturated
 from rewrite_engine.search.saturation import saturate
@@ -36,6 +36,8 @@ class Pipeline:
         self.report = Report(rules={rule.name: RuleReport() for rule in rules.rules})
         self.report.target = TargetReport(target, rules.target.unit) if target else None
         self.egraphs: list[Saturated] = []
+        self._surveys: list[TargetReport] = []
+        """One for each attempt at the present graph."""
         self.watched = ""
         """The rule whose near misses the e-graphs keep."""
 
@@ -47,6 +49,9 @@ class Pipeline:
                     self.roll_back(mark)
                 with self.phase("emit"):
                     part.count(self.report)
+                if self.report.target:
+                    self.report.target += with_held_ops(self._surveys[-1], self._surveys[0])
+                    self._surveys.clear()
             with self.phase("emit"):
                 outcome = frontend.assemble()
         self.report.input_orders, self.report.output_orders = outcome[1:]
@@ -82,7 +87,7 @@ class Pipeline:
             self._record_extraction(saturated, gap, ran_out_of_time)
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
         if self.report.target:
-            self.report.target += survey(self.report.target, lowered.graph, graph, cost)
+            self._surveys.append(survey(self.report.target, lowered.graph, graph, cost))
         context.finish()
         with self.phase("emit"):
             return part.emit(graph, before, after)

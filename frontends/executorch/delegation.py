@@ -26,8 +26,8 @@ class Delegation(NamedTuple):
         return all(map(operator.le, self.counts(), other.counts()))
 
     @property
-    def is_whole(self) -> bool:
-        return self.partitions == 1 and all(map(is_quantizing, self.left))
+    def leaves_conversions(self) -> bool:
+        return any(op_name(node) in ("permute", "view") for node in self.left)
 
     def figures(self, reason: Callable[[fx.Node], str]) -> DeviceFigures:
         reasons = tallied((op_name(node), reason(node)) for node in self.left)
@@ -54,7 +54,7 @@ def _ops(program: ExportedProgram, taken: Collection[str] = ()) -> list[fx.Node]
 
 def predicted(program: ExportedProgram, partitioners: Sequence[Any]) -> Delegation:
     """Each partitioner tags a copy. Where two want a node, the first has it."""
-    taken: dict[str, tuple[int, str]] = {}
+    taken: dict[str, tuple[int, Any]] = {}
     for index, partitioner in enumerate(partitioners):
         result = partitioner(get_fake_program(program))
         for node in _ops(result.tagged_exported_program, taken):

@@ -115,9 +115,9 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
     def call(self, program: ExportedProgram) -> Any:
         self._stock = found = self._delegation(program)
         result = program
-        # With a seam, a program that is delegated whole has nothing to gain out here.
+        # With a seam, the only gain out here is a permute or a view that is not delegated.
         is_asked = not self.seams or self._settings.rules is not None
-        if is_asked or not found.is_whole:
+        if is_asked or found.leaves_conversions:
             answer = self._rewrite.call(program)
             rewritten = answer.exported_program
             after = self._delegation(rewritten) if answer.modified else found

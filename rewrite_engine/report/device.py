@@ -83,6 +83,15 @@ def survey(like: TargetReport, before: Graph, after: Graph, cost: CostModel) -> 
     return dataclasses.replace(like, before=_figures(before, cost), after=_figures(after, cost))
 
 
+def with_held_ops(last: TargetReport, first: TargetReport) -> TargetReport:
+    """The survey of a last attempt, in which held ops are opaque, mended by that of the first."""
+    if last.before == last.after:
+        return dataclasses.replace(first, after=first.before)
+    held = first.before.cost - last.before.cost if first.before.cost < math.inf else 0.0
+    after = dataclasses.replace(last.after, cost=last.after.cost + held)
+    return dataclasses.replace(first, after=after)
+
+
 def _figures(graph: Graph, cost: CostModel) -> DeviceFigures:
     signatures = {i: graph.signature(node) for i, node in enumerate(graph.nodes) if _runs(node)}
     reasons = {index: cost.refusal(signature) for index, signature in signatures.items()}
@@ -121,7 +130,7 @@ def _peak_memory(graph: Graph, free: set[int]) -> int:
     last_read |= {homes[output]: len(homes) - 1 for output in graph.outputs}
     changes = [0] * (len(homes) + 1)
     for home, last in last_read.items():
-        if not (type := graph.nodes[home].type).constant:
+        if not ((type := graph.nodes[home].type).constant or type.sealed):
             changes[home] += type.nbytes
             changes[last + 1] -= type.nbytes
     return max(itertools.accumulate(changes))

@@ -5,14 +5,13 @@ They are infinite for what Vela cannot compile.
 
 import functools
 import importlib.util
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from rewrite_engine.errors import OptionError
-from rewrite_engine.ir.sizes import Shape, hint
+from rewrite_engine.ir.sizes import hint
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.registry import needs_context, register
 
@@ -144,6 +143,7 @@ def vela_convolution(
 
 
 @register
-def as_matrix(shape: Shape) -> Shape:
-    """All axes but the last as one."""
-    return math.prod(shape[:-1]), *shape[-1:]
+@needs_context
+def vela_per_element(context: Context) -> float:
+    """Of a pointwise op in a shape that suits the NPU."""
+    return vela_pointwise(context, (64, 64), (64, 64)) / 64**2
