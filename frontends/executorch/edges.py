@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from rewrite_engine.errors import ModelError
 from rewrite_engine.frontend import Orders
 from rewrite_engine.layouts.permutations import inverse, is_identity, permuted
 
@@ -26,23 +27,46 @@ _DEQUANTIZE = ops.edge.quantized_decomposed.dequantize_per_tensor.default
 Edges = dict[int, fx.Node]
 
 
-def quantized_edges(
+def _edges(
     program: ExportedProgram, inputs: Sequence[int], outputs: Sequence[int]
 ) -> tuple[Edges, Edges]:
-    """By position: the quantise that alone reads an input, and that which an output is of."""
     signature, graph = program.graph_signature, program.graph
     placeholders = zip(graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
     given = [node for node, spec in placeholders if spec.kind == InputKind.USER_INPUT]
     returned = [graph.output_node().args[0][slot] for slot in _user_slots(program)]
+    return chosen(given, inputs, "input"), chosen(returned, outputs, "output")
+
+
+def present_orders(
+    program: ExportedProgram, inputs: Sequence[int], outputs: Sequence[int]
+) -> list[Orders]:
+    """The identity, for each of these inputs and for each of these outputs."""
+    return [
+        {position: tuple(range(_rank(node))) for position, node in side.items()}
+        for side in _edges(program, inputs, outputs)
+    ]
+
+
+def _rank(node: Any) -> int:
+    if not isinstance(value := getattr(node, "meta", {}).get("val"), torch.Tensor):
+        raise ModelError(f"only a tensor has a layout to free, and `{node}` is none")
+    return value.dim()
+
+
+def quantized_edges(
+    program: ExportedProgram, inputs: Sequence[int], outputs: Sequence[int]
+) -> tuple[Edges, Edges]:
+    """By position: the quantise that alone reads an input, and that which an output is of."""
+    given, returned = _edges(program, inputs, outputs)
     entries = {
         position: reader
-        for position, node in chosen(given, inputs, "input").items()
+        for position, node in given.items()
         for reader in node.users
         if len(node.users) == 1 and _is(reader, _QUANTIZE)
     }
     exits = {
-        position: node.args[0]
-        for position, node in chosen(returned, outputs, "output").items()
+        position: node.all_input_nodes[0]
+        for position, node in returned.items()
         if _is(node, _DEQUANTIZE) and _is(node.args[0], _QUANTIZE)
     }
     return entries, exits

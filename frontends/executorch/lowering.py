@@ -46,7 +46,10 @@ def rewrite_and_lower(
             )
     rules = None if rules is None else listed_rules(rules)
     settings = Settings(target, rules, cost, limits, free_inputs, free_outputs)
-    methods = {name: Method(_partitioners(partitioner, name), settings) for name in by_name}
+    methods = {
+        name: Method(program, _partitioners(partitioner, name), settings)
+        for name, program in by_name.items()
+    }
     passes = {name: _passes(transform_passes, name) for name in by_name}
     for name, method in methods.items():
         if surveys := method.surveys():

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("rewrite_engine")
 _ETHOS_U = "EthosUPartitioner"
+_INSIDE_ARM = Limits(seconds=600)
+"""Asking Vela takes time, and Arm's own passes take minutes over a large model."""
 
 
 class Settings(NamedTuple):
@@ -59,7 +61,11 @@ def _class_names(partitioner: Any) -> list[str]:
 class Method(ExportedProgramPassBase):  # type: ignore[misc]
     """As a pass, it is the last before partitioning."""
 
-    def __init__(self, partitioners: list[Any], settings: Settings) -> None:
+    def __init__(
+        self, program: ExportedProgram, partitioners: list[Any], settings: Settings
+    ) -> None:
+        self._freed = settings.free_inputs, settings.free_outputs
+        self._present_orders = edges.present_orders(program, *self._freed)
         self._partitioners, self._settings = partitioners, settings
         self._targets = [settings.target or target_for(p) for p in partitioners]
         self._with_seam = [
@@ -87,7 +93,7 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
     def _search(self, index: int, is_freed: bool = False) -> Callable[[], Pipeline]:
         """Pipelines for TOSA's ops, whose costs are asked under the partitioner's own flags."""
         settings, spec = self._settings, self._partitioners[index].compile_spec
-        search = settings.rules, settings.cost, settings.limits, is_freed
+        search = settings.rules, settings.cost, settings.limits or _INSIDE_ARM, is_freed
         like = new_pipeline(*search, self._targets[index], ["tosa::"])
         rules = like.rules.copy()
         rules.is_built_in = like.rules.is_built_in
@@ -96,8 +102,7 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
 
     def surveys(self) -> Sequence["ArmSurvey"]:
         """The seams of a trial lowering, if one is needed to choose the freed layouts."""
-        freed = self._settings.free_inputs, self._settings.free_outputs
-        if self.seams and any(freed):
+        if self.seams and any(freed := self._freed):
             from . import arm_seam
 
             self._surveys = [
@@ -113,6 +118,7 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         return [own.get(index, partitioner) for index, partitioner in enumerate(self._partitioners)]
 
     def call(self, program: ExportedProgram) -> Any:
+        inputs, outputs = self._present_orders
         self._stock = found = self._delegation(program)
         result = program
         # With a seam, the only gain out here is a permute or a view that is not delegated.
@@ -129,6 +135,9 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
                 self._report = report.declined()
         if self._surveys:
             result = self._with_freed_edges(result, found)
+        report = self._report
+        report.input_orders = inputs | report.input_orders
+        report.output_orders = outputs | report.output_orders
         return ExportedProgramPassResult(result, result is not program)
 
     def _delegation(self, program: ExportedProgram) -> delegation.Delegation:
