@@ -108,7 +108,8 @@ def main(runs: Sequence[Run], out: Path, jobs: int) -> bool:
                 [_ratio(f, side, "cycles") for f in own.values()] for side in ("ours", "freed")
             ]
             means = [f"{geometric_mean([*filter(None, r)]):.3f}" if any(r) else "" for r in ratios]
-            table.add_row(f"mean, {title}", "", "", *means, end_section=True)
+            if own:
+                table.add_row(f"mean, {title}", "", "", *means, end_section=True)
         display.show(table)
     faults = [f"{' on '.join(run)}: {fault}" for run in runs for fault in _faults(by_run[run])]
     claim = "bit-exact, and no more cycles, partitions, CPU ops or 1.1 times the memory"

@@ -54,6 +54,8 @@ class ArmSeam:
     def __init__(self, partitioner: Any, new_pipeline: Callable[[], Pipeline]) -> None:
         self.new_pipeline = new_pipeline
         self.reports: list[Report] = []
+        self.stock = DeviceFigures()
+        """What a survey found of all the partitions, before their edges were freed."""
         self.reasons: dict[str, str] = {}
         """Why the partitioner refused a node, by its name."""
         self.partitioner = copy.copy(partitioner)
@@ -114,7 +116,9 @@ class ArmSeam:
             return False
 
     def _handle(self, program: ExportedProgram) -> bool:
-        result, report = ethos.rewrite_partition(program, self.new_pipeline)
+        stock = [self.stock, *[report.target.before for report in self.reports if report.target]]
+        arena = max(figures.peak_memory for figures in stock)
+        result, report = ethos.rewrite_partition(program, self.new_pipeline, arena)
         self.reports.append(report)
         if result is program:
             return False
@@ -141,7 +145,6 @@ class ArmSurvey(ArmSeam):
         super().__init__(partitioner, new_pipeline)
         self.input_orders: Orders = {}
         self.output_orders: Orders = {}
-        self.stock = DeviceFigures()
         self._freed = free_inputs, free_outputs
         # The back end need not go on to Vela.
         spec = TOSABackend.filter_tosa_compile_specs(partitioner.compile_spec)

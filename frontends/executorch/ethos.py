@@ -31,8 +31,13 @@ class Rewritten(NamedTuple):
     report: Report
 
 
-def rewrite_partition(program: ExportedProgram, new_pipeline: Callable[[], Pipeline]) -> Rewritten:
-    """The fastest of the program and the search's results, among those that fit its memory."""
+def rewrite_partition(
+    program: ExportedProgram, new_pipeline: Callable[[], Pipeline], arena: int = 0
+) -> Rewritten:
+    """The fastest of the program and the search's results, among those that fit its memory.
+
+    Partitions take turns in one arena, so `arena` is what the others are known to need anyway.
+    """
     idle, start = new_pipeline(), time.monotonic()
     stock = compiled(program, idle)
     seconds = 60 + 10 * (time.monotonic() - start)
@@ -43,7 +48,7 @@ def rewrite_partition(program: ExportedProgram, new_pipeline: Callable[[], Pipel
         if result is not None:
             candidate = tosa.serializable(result, shapes)
             figures = compiled(candidate, idle, seconds)
-            if figures < least and figures.memory <= MEMORY_GROWTH * stock.memory:
+            if figures < least and figures.memory <= MEMORY_GROWTH * max(stock.memory, arena):
                 best, least = Rewritten(candidate, report), figures
     if least == FAILED:
         _log.warning("Vela fails on a partition, as Arm's passes made it and as it was rewritten")

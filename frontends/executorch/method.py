@@ -135,6 +135,8 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
                 self._report = report.declined()
         if self._surveys:
             result = self._with_freed_edges(result, found)
+            for seam, survey in zip(self.seams, self._surveys, strict=True):
+                seam.stock = survey.stock
         report = self._report
         report.input_orders = inputs | report.input_orders
         report.output_orders = outputs | report.output_orders
