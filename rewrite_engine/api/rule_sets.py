@@ -12,13 +12,13 @@ from rewrite_engine.errors import OptionError
 from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.rule import Rule, RuleSet, did_you_mean
-from rewrite_engine.rules import FOLDER, PRELUDE, SETS, TARGETS
+from rewrite_engine.rules import ANY_DELEGATE, FOLDER, PRELUDE, SETS, TARGETS
 
 RuleSource = str | os.PathLike[str] | Rule
 Rules = RuleSource | Iterable[RuleSource] | None
 TargetName = str | os.PathLike[str] | None
 
-_NAMED = SETS | TARGETS
+_NAMED = SETS | TARGETS | {"any-delegate": ANY_DELEGATE}
 
 
 def rule_set(rules: Rules, traits: Collection[str] = ()) -> RuleSet:

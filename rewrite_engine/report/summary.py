@@ -151,10 +151,11 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{'':16}{'before':>16}{'after':>16}"]
-        for name in ("permutes", "permuted_bytes", "moved_bytes", "nodes", "cost"):
+        lines += [*self.target.lines(), ""] if self.target else []
+        cost = [] if self.target else ["cost"]
+        for name in ("permutes", "permuted_bytes", "moved_bytes", "nodes", *cost):
             before, after = getattr(self.before, name), getattr(self.after, name)
             lines.append(f"{name.replace('_', ' '):16}{before:>16,.0f}{after:>16,.0f}")
-        lines += ["", *self.target.lines()] if self.target else []
         lines += ["", *feeding(self)] if feeding(self) else []
         stopped = f" (stopped {', '.join(self.stopped_rules)})" if self.stopped_rules else ""
         phases = ", ".join(f"{name} {seconds:.3f}" for name, seconds in self.seconds.items())
