@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from rewrite_engine.extract.costs import CostModel
+from rewrite_engine.extract.costs import CostModel, default_cost
 from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import MOVED, OPAQUE, Signature, record
 from rewrite_engine.layouts.index_maps import IndexMap, inverted
@@ -70,7 +70,11 @@ class Problem:
         least = min([c for c in self._costs.values() if 0 < c < math.inf], default=1.0)
         self.unit = _BIAS_SHARE * least
         self.given_costs = list(map(self._costs.__getitem__, map(_SIGNATURE, given)))
-        self.penalty = 1e3 * max(sum(filter(math.isfinite, self.given_costs)), least)
+        # What takes a forbidden node's place may cost more than all the rest of the graph.
+        forbidden = [signatures[n[0]] for n in given if self._costs[n[0]] == math.inf]
+        guesses = [guess for s in forbidden for guess in (cost.floor(s), default_cost(s))]
+        stand_ins = sum(filter(math.isfinite, guesses))
+        self.penalty = 1e3 * max(sum(filter(math.isfinite, self.given_costs)), stand_ins, least)
         """What a forbidden node costs that must stay. Any other cost weighs less."""
         layouts = [(node[2], signatures[node[0]][2][0]) for node in given]
         self.layouts = list(dict.fromkeys(layouts))
