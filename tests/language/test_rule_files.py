@@ -190,10 +190,12 @@ def test_the_caret_follows_tabs(tmp_path):
 
 
 def test_the_built_in_declarations_pass_the_checks_that_a_users_meet(tmp_path):
+    # These need their back ends' ops, and are checked in tests/targets.
+    elsewhere = {FOLDER / "aten" / f"{name}.rules" for name in ("cadence", "cortex_m")}
     loaded = []
     for built_in in (FOLDER, tmp_path):
         loader = Loader(rules := RuleSet(), TorchDialect(rules), SETS, built_in)
-        for path in [*PRELUDE, *sorted(FOLDER.rglob("*.rules"))]:
+        for path in [*PRELUDE, *sorted({*FOLDER.rglob("*.rules")} - elsewhere)]:
             loader.add_file(path)
         loaded.append((rules.families, [*rules.descriptions], rules.commutative, rules.conversions))
     assert loaded[0] == loaded[1]
