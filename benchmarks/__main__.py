@@ -112,6 +112,21 @@ def latency(
     raise typer.Exit(0 if latency.main(runs, seconds, out) else 1)
 
 
+@app.command()
+def coreml(
+    model: Annotated[list[str] | None, typer.Option("--model", "-m", help="Repeatable.")] = None,
+    route: Annotated[list[str] | None, typer.Option(help="exported or edge; both.")] = None,
+    out: Out = _RESULTS / "coreml.json",
+) -> None:
+    """Transposes after coremltools' conversion, with and without the target."""
+    settle()
+    from benchmarks.suites import coreml
+
+    with _usage_errors():
+        runs = coreml.select(_split(model), _split(route))
+    raise typer.Exit(0 if coreml.main(runs, out) else 1)
+
+
 @app.command("models")
 def list_models(suite: Suites = None) -> None:
     """List the rows of each suite."""

@@ -67,6 +67,9 @@ class Part(Protocol):
         The next `lower` then holds the nodes at fault as they are, and in the end all of them.
         """
 
+    def hold(self, reason: str) -> None:
+        """Has `lower` and `emit` keep every node as it is."""
+
     def count(self, report: Report) -> None:
         """Adds the figures of the graph that was read and of the one that was written."""
 
@@ -92,6 +95,14 @@ class Frontend(Protocol):
 
     def assemble(self) -> Outcome:
         """A new model of the emitted parts."""
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether the new model differs in more than names."""
+
+    @property
+    def exported(self) -> tuple[Any, Any] | None:
+        """The model that was read and the new one, if they are of a kind for a device's tools."""
 
     def verify(self, outcome: Outcome, report: Report) -> None:
         """Runs both models, and raises `VerificationError` if they differ."""

@@ -39,9 +39,11 @@ class Pipeline:
         self.watched = ""
         """The rule whose near misses the e-graphs keep."""
 
-    def run(self, frontend: Frontend) -> Outcome:
+    def run(self, frontend: Frontend, reason_to_hold: str = "") -> Outcome:
         with frontend.opened(self.phase):
             for part in frontend.parts:
+                if reason_to_hold:
+                    part.hold(reason_to_hold)
                 mark = self.checkpoint()
                 while not self._attempt(part):
                     self.roll_back(mark)

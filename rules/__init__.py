@@ -5,6 +5,7 @@ from pathlib import Path
 # Importing these registers their functions.
 from .aten import fusion  # noqa: F401
 from .core import movement, properties, rearrangements, relations  # noqa: F401
+from .targets import coreml  # noqa: F401
 
 FOLDER = Path(__file__).parent
 

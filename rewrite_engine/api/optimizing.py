@@ -1,11 +1,12 @@
 """`optimize`: the chosen rules and the model's frontend, handed to the pipeline."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewrite_engine.api.collector import collector_paused
 from rewrite_engine.api.frontends import frontend_for
+from rewrite_engine.api.judging import judged
 from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
 from rewrite_engine.errors import OptionError
 from rewrite_engine.extract.costs import CostFunction
@@ -13,6 +14,7 @@ from rewrite_engine.frontend import Frontend, Options, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.limits import Limits
 from rewrite_engine.pipeline import Pipeline
+from rewrite_engine.report.device import Verdict
 from rewrite_engine.report.summary import Report
 from rewrite_engine.rules import BOUNDARY
 
@@ -87,13 +89,30 @@ def optimize(
 
 
 def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False) -> Result:
+    start = pipeline.checkpoint()
     with collector_paused():
         outcome = pipeline.run(frontend)
+    if verdict := _verdict(frontend, pipeline):
+        if not verdict.is_kept:
+            pipeline.roll_back(start)
+            with collector_paused():
+                outcome = pipeline.run(frontend, "the target's judge found the rewrite worse")
+        if target := pipeline.report.target:
+            pipeline.report.target = replace(target, verdicts=(verdict,))
     if verify:
         with pipeline.phase("verify"):
             frontend.verify(outcome, pipeline.report)
     orders = outcome.input_orders, outcome.output_orders
     return Result(outcome.model, pipeline.report, *orders, frontend.parts, pipeline)
+
+
+def _verdict(frontend: Frontend, pipeline: Pipeline) -> Verdict | None:
+    if pipeline.rules.judge is None or not frontend.is_changed:
+        return None
+    if frontend.exported is None:
+        return Verdict(True, "the judge takes only exported programs, so the costs decided")
+    with pipeline.phase("judge"):
+        return judged(pipeline.rules.judge, *frontend.exported)
 
 
 def new_pipeline(

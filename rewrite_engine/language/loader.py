@@ -118,6 +118,8 @@ class _File:
                 self.rules.target = dataclasses.replace(
                     self.rules.target, title=title[1:-1], **settings
                 )
+                if (judge := settings.get("judge")) is not None:
+                    self.rules.judge = self.checker.functions[judge].function if judge else None
             case "refuse":
                 reason, pattern, clauses = children
                 line = self._rule("refuse", [pattern], [], clauses, location=location)
@@ -171,6 +173,9 @@ class _File:
             wanted = f"an integer from {least} to {most}" if kind is int else f"{least} or more"
         if not is_fit:
             raise RuleError(f"`{name}` must be {wanted}", location)
+        if name == "judge" and value and value not in (functions := self.checker.functions):
+            advice = did_you_mean(value, functions)
+            raise RuleError(f"no function `{value}` is registered{advice}", location)
         return name, value
 
     def _op_names(self, tokens: list[Any]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -211,6 +211,8 @@ class RuleSet:
     refusals: list[Rule] = field(default_factory=list)
     """Forms that fall off the device. The output of each says why."""
     target: Target = field(default_factory=Target)
+    judge: Callable[..., Any] | None = None
+    """The function that the target's `judge` names."""
     families: dict[str, tuple[str, ...]] = field(default_factory=dict)
     descriptions: dict[str, tuple[Description, ...]] = field(default_factory=dict)
     conversions: set[str] = field(default_factory=set)

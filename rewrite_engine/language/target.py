@@ -32,3 +32,5 @@ class Target:
     """The name of the class of ExecuTorch's partitioner for it."""
     flags: str = ""
     """Those of the device's compiler, for a cost that asks it."""
+    judge: str = ""
+    """A registered function that measures a whole model. What it finds worse is undone."""

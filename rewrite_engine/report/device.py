@@ -43,6 +43,17 @@ class DeviceFigures:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What the target's judge made of one rewritten model."""
+
+    is_kept: bool
+    grounds: str
+
+    def __str__(self) -> str:
+        return f"the rewrite {'stands' if self.is_kept else 'was undone'}: {self.grounds}"
+
+
+@dataclass(frozen=True)
 class TargetReport:
     name: str
     unit: str
@@ -50,13 +61,15 @@ class TargetReport:
     """Whose estimates the cost and the memory are."""
     before: DeviceFigures = DeviceFigures()
     after: DeviceFigures = DeviceFigures()
+    verdicts: tuple[Verdict, ...] = ()
 
     def __add__(self, other: "TargetReport") -> "TargetReport":
         """Costs on two devices do not add up, so of those the first is kept."""
         if self.name != other.name:
             return self
         before, after = self.before + other.before, self.after + other.after
-        return dataclasses.replace(self, before=before, after=after)
+        verdicts = self.verdicts + other.verdicts
+        return dataclasses.replace(self, before=before, after=after, verdicts=verdicts)
 
     def figures(self) -> list[tuple[str, float, float]]:
         names = {"cost": self.unit} | {
@@ -65,7 +78,8 @@ class TargetReport:
         return [(n, getattr(self.before, f), getattr(self.after, f)) for f, n in names.items()]
 
     def reasons(self) -> list[str]:
-        return [f"{e.count} x {e.op} off the device: {e.reason}" for e in self.after.off_device]
+        fallen = [f"{e.count} x {e.op} off the device: {e.reason}" for e in self.after.off_device]
+        return [*fallen, *map(str, self.verdicts)]
 
     def lines(self) -> list[str]:
         rows = [

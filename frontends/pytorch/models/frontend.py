@@ -36,6 +36,7 @@ class TorchFrontend:
             boundary or Boundary(), folds_constants=options.fold_constants
         )
         self.parts: list[FxPart] = []
+        self.exported: tuple[ExportedProgram, ExportedProgram] | None = None
 
     @staticmethod
     def dialect(rules: RuleSet) -> TorchDialect:
@@ -81,6 +82,8 @@ class TorchFrontend:
 
     def assemble(self) -> Outcome:
         outcome = self._read.assemble()
+        if isinstance(self._read, ProgramModel):
+            self.exported = self._read.program, outcome.model
         if isinstance(self.model, TracedFunction):
             return outcome._replace(model=self.model.with_graph(outcome.model))
         if isinstance(self.model, ExportedProgram | fx.GraphModule):

@@ -65,6 +65,9 @@ class FxPart:
         self._held = (more or dict.fromkeys(nodes, objections[0].reason)) | self._held
         return False
 
+    def hold(self, reason: str) -> None:
+        self._held = dict.fromkeys(self.annotated.nodes, reason)
+
     def _is_no_gain(self) -> bool:
         """Whether rules only took out copies, and as many had to be put back."""
         return (
