@@ -3,7 +3,6 @@
 import contextlib
 import io
 import math
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from rewrite_engine import Report, optimize
 
 MODELS = ("swin_t", "shufflenet_v2_x0_5", "convnext_tiny", "mobilevit_xxs", "vit_tiny", "bert")
 ROUTES = ("exported", "edge")
-_FIGURES = ("transposes", "bytes", "ops")
+_FIGURES = ("transposes", "bytes", "ops", "partitions")
 
 
 def select(names: Sequence[str], routes: Sequence[str]) -> list[tuple[str, str]]:
@@ -90,17 +89,17 @@ def _figures(programs: list[Any]) -> dict[str, int]:
 
 def measure(name: str, route: str) -> dict[str, Any]:
     module, inputs = models.build(name)
-    found: dict[str, Any] = {}
-    for side in ("plain", "rewritten"):
-        # Exported anew for each side, since lowering changes a program in place.
-        program, start = torch.export.export(module, inputs), time.perf_counter()
-        figures, report = converted(program, route, side == "rewritten")
-        found[side] = {**figures, "seconds": time.perf_counter() - start}
-    return found | {"verdicts": report.target.verdicts}
+    try:
+        plain, _ = converted(torch.export.export(module, inputs), route, rewrites=False)
+    except NotImplementedError as error:
+        return {"refused": str(error)}
+    # Exported anew, since lowering changes a program in place.
+    rewritten, report = converted(torch.export.export(module, inputs), route, rewrites=True)
+    return {"plain": plain, "rewritten": rewritten, "verdicts": report.target.verdicts}
 
 
 def main(runs: list[tuple[str, str]], out: Path) -> bool:
-    """Run and report. False if a conversion failed, or a model got worse."""
+    """Run and report. False if a row crashed, or a model got worse."""
     environment = display.environment()
 
     def row(run: tuple[str, str]) -> dict[str, Any]:
@@ -111,7 +110,7 @@ def main(runs: list[tuple[str, str]], out: Path) -> bool:
     table = display.table(
         "In the ML program, without and with the target",
         ("model", "route"),
-        (*_FIGURES, "partitions", "seconds", "judge"),
+        (*_FIGURES, "judge"),
     )
     for row in rows:
         table.add_row(row["name"], row["route"], *_cells(row))
@@ -121,14 +120,17 @@ def main(runs: list[tuple[str, str]], out: Path) -> bool:
 
 
 def _is_no_worse(row: dict[str, Any]) -> bool:
+    if "plain" not in row:
+        return "refused" in row
     keys = ("transposes", "bytes", "partitions")
-    return "error" not in row and all(row["rewritten"][key] <= row["plain"][key] for key in keys)
+    return all(row["rewritten"][key] <= row["plain"][key] for key in keys)
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
     if "error" in row:
         return [f"[red]CRASHED[/] {escape(row['error'][:100])}"]
-    keys = (*_FIGURES, "partitions", "seconds")
-    cells = [f"{row['plain'][key]:,.0f} → {row['rewritten'][key]:,.0f}" for key in keys]
+    if "refused" in row:
+        return [f"does not convert without us: {escape(row['refused'][:100])}"]
+    cells = [f"{row['plain'][key]:,.0f} → {row['rewritten'][key]:,.0f}" for key in _FIGURES]
     said = ["kept" if verdict.is_kept else "undone" for verdict in row["verdicts"]]
     return [*cells, ", ".join(said) or "no change"]
