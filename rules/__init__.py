@@ -3,8 +3,8 @@
 from pathlib import Path
 
 # Importing these registers their functions.
-from .aten import fusion  # noqa: F401
-from .core import movement, properties, rearrangements, relations, shuffles  # noqa: F401
+from .aten import fusion, respelling  # noqa: F401
+from .core import lists, movement, properties, rearrangements, relations, shuffles  # noqa: F401
 from .targets import coreml, probes  # noqa: F401
 
 FOLDER = Path(__file__).parent
@@ -12,7 +12,7 @@ FOLDER = Path(__file__).parent
 PRELUDE = [FOLDER / "aten" / f"{name}.rules" for name in ("ops", "costs", "strides")]
 """Declarations that hold whichever rules are chosen."""
 
-SETS = {name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul", "fusion")}
+SETS = {name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul", "fusion", "finite")}
 
 BOUNDARY = FOLDER / "core" / "boundary.rules"
 

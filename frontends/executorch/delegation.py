@@ -1,6 +1,7 @@
 """What partitioners take of a program, and what they leave."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 from rewrite_engine.report.device import DeviceFigures, tallied
 
 from ..pytorch.ops import schemas, spelling
+from ..pytorch.ops.calls import tensors_in
 
 
 class Delegation(NamedTuple):
@@ -24,6 +26,16 @@ class Delegation(NamedTuple):
 
     def is_no_worse(self, other: "Delegation") -> bool:
         return all(map(operator.le, self.counts(), other.counts()))
+
+    def is_foreseen(self, estimate: DeviceFigures, stock: "Delegation") -> bool:
+        """Whether no kind of op is left more often than in stock, unless the estimate said so."""
+        foreseen: Counter[str] = Counter()
+        for entry in estimate.off_device:
+            foreseen[entry.op] += entry.count
+        return self._kinds() <= foreseen | stock._kinds()
+
+    def _kinds(self) -> Counter[str]:
+        return Counter(op_name(node) for node in self.left if tensors_in(node.meta.get("val")))
 
     @property
     def leaves_conversions(self) -> bool:

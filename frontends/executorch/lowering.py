@@ -15,6 +15,7 @@ from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.limits import Limits
 
 from .method import Method, Settings
+from .rewrite_pass import OnlyMethodPass, RewritePass
 
 
 def rewrite_and_lower(
@@ -46,8 +47,9 @@ def rewrite_and_lower(
             )
     rules = None if rules is None else listed_rules(rules)
     settings = Settings(target, rules, cost, limits, free_inputs, free_outputs)
+    rewriter = OnlyMethodPass if len(by_name) == 1 else RewritePass
     methods = {
-        name: Method(program, _partitioners(partitioner, name), settings)
+        name: Method(program, _partitioners(partitioner, name), settings, rewriter)
         for name, program in by_name.items()
     }
     passes = {name: _passes(transform_passes, name) for name in by_name}

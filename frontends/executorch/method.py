@@ -12,7 +12,7 @@ from torch import fx
 from torch.export import ExportedProgram
 
 from rewrite_engine.api.optimizing import new_pipeline
-from rewrite_engine.api.rule_sets import Rules, TargetName, rule_set
+from rewrite_engine.api.rule_sets import Rules, TargetName, rule_set, target_file
 from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.frontend import Orders
 from rewrite_engine.limits import Limits
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .arm_seam import ArmSeam, ArmSurvey
 
 _log = logging.getLogger("rewrite_engine")
+_NO_DELEGATE = "portable"
 _ETHOS_U = "EthosUPartitioner"
 _INSIDE_ARM = Limits(seconds=600)
 """Asking Vela takes time, and Arm's own passes take minutes over a large model."""
@@ -62,7 +63,11 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
     """As a pass, it is the last before partitioning."""
 
     def __init__(
-        self, program: ExportedProgram, partitioners: list[Any], settings: Settings
+        self,
+        program: ExportedProgram,
+        partitioners: list[Any],
+        settings: Settings,
+        rewriter: type[RewritePass],
     ) -> None:
         self._freed = settings.free_inputs, settings.free_outputs
         self._present_orders = edges.present_orders(program, *self._freed)
@@ -82,11 +87,19 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
                 arm_seam.ArmSeam(partitioners[i], self._search(i)) for i in self._with_seam
             ]
         # What suits one device must not take an op from another.
-        target = self._targets[0] if len(set(self._targets)) == 1 else settings.target
+        targets = set(self._targets or [settings.target or _NO_DELEGATE])
+        target = targets.pop() if len(targets) == 1 else settings.target
         options = settings._replace(target=target)
         if self.seams:
             options = options._replace(free_inputs=(), free_outputs=())
-        self._rewrite = RewritePass(**options._asdict())
+        self._rewrites = [rewriter(**options._asdict())]
+        self._is_priced = bool(
+            target and not self.seams and rule_set(target_file(target)).target.boundary
+        )
+        """Whether the target weighs for itself what falls off the device."""
+        if self._is_priced:
+            # A partitioner may have been set up to take less than its target knows of.
+            self._rewrites.append(rewriter(**options._replace(target=None)._asdict()))
         self._report = Report()
         self._stock: delegation.Delegation | None = None
 
@@ -119,20 +132,8 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
 
     def call(self, program: ExportedProgram) -> Any:
         inputs, outputs = self._present_orders
-        self._stock = found = self._delegation(program)
-        result = program
-        # With a seam, the only gain out here is a permute or a view that is not delegated.
-        is_asked = not self.seams or self._settings.rules is not None
-        if is_asked or found.leaves_conversions:
-            answer = self._rewrite.call(program)
-            rewritten = answer.exported_program
-            after = self._delegation(rewritten) if answer.modified else found
-            (report,) = self._rewrite.reports
-            is_better = is_asked or after.counts() != found.counts()
-            if not self._partitioners or (is_better and after.is_no_worse(found)):
-                result, found, self._report = rewritten, after, report
-            else:
-                self._report = report.declined()
+        self._stock = self._delegation(program)
+        result, found = self._rewritten(program, self._stock)
         if self._surveys:
             result = self._with_freed_edges(result, found)
             for seam, survey in zip(self.seams, self._surveys, strict=True):
@@ -141,6 +142,26 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         report.input_orders = inputs | report.input_orders
         report.output_orders = outputs | report.output_orders
         return ExportedProgramPassResult(result, result is not program)
+
+    def _rewritten(
+        self, program: ExportedProgram, stock: delegation.Delegation
+    ) -> tuple[ExportedProgram, delegation.Delegation]:
+        """The first rewrite that the partitioners bear out, and what they make of it."""
+        # With a seam, the only gain out here is a permute or a view that is not delegated.
+        is_asked = not self.seams or self._settings.rules is not None
+        for rewrite in self._rewrites if is_asked or stock.leaves_conversions else ():
+            answer = rewrite.call(program)
+            after = self._delegation(answer.exported_program) if answer.modified else stock
+            (report,) = rewrite.reports
+            if self._is_priced and report.target:
+                is_kept = after.is_foreseen(report.target.after, stock)
+            else:
+                is_kept = after.is_no_worse(stock) and (is_asked or not stock.is_no_worse(after))
+            if is_kept or not self._partitioners:
+                self._report = report
+                return answer.exported_program, after
+            self._report = report.declined()
+        return program, stock
 
     def _delegation(self, program: ExportedProgram) -> delegation.Delegation:
         return delegation.predicted(program, self._partitioners)
@@ -192,7 +213,6 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
 def _placed(
     figures: DeviceFigures, found: delegation.Delegation, reason: Callable[[fx.Node], str]
 ) -> DeviceFigures:
-    """The cost and the memory of `figures`, with the partitions that were really made."""
-    return dataclasses.replace(
-        found.figures(reason), cost=figures.cost, peak_memory=figures.peak_memory
-    )
+    """The estimates of `figures`, with the partitions that were really made."""
+    made = found.figures(reason)
+    return dataclasses.replace(figures, partitions=made.partitions, off_device=made.off_device)

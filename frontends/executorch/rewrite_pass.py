@@ -33,6 +33,8 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
         output_orders: The same for outputs.
     """
 
+    _boundary = Boundary(shares_buffers=True)
+
     def __init__(
         self,
         *,
@@ -85,7 +87,7 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
             )
         pipeline = self._pipeline(TorchFrontend.traits(model))
         options = Options(None, self._fold_constants, *self._freed)
-        frontend = TorchFrontend(model, options, Boundary(shares_buffers=True))
+        frontend = TorchFrontend(model, options, self._boundary)
         result = run(frontend, pipeline, self._verify)
         self._reports = [*([] if self._is_read else self._reports), result.report]
         self._is_read = False
@@ -95,3 +97,9 @@ class RewritePass(ExportedProgramPassBase, ExportPass):  # type: ignore[misc]
             ExportedProgramPassResult if isinstance(model, ExportedProgram) else PassResult
         )
         return answer(result.model if is_changed else model, is_changed)
+
+
+class OnlyMethodPass(RewritePass):
+    """For a method with no other beside it that could write its buffers."""
+
+    _boundary = Boundary()

@@ -47,6 +47,10 @@ class Dialect(Protocol):
     def setting(self) -> Hashable:
         """Equal for graphs in which `build` gives the same. `None` if that is not certain."""
 
+    @property
+    def can_fold(self) -> bool:
+        """Whether a constant that a rule makes is stored, and not worked out at every run."""
+
     def has_tag(self, op: Op, tag: str) -> bool: ...
 
     def normalised(self, term: Term) -> Term:

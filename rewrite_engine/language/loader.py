@@ -168,6 +168,8 @@ class _File:
             raise RuleError(f"a target has no option `{name}`{advice}", location)
         if (kind := fields[name].type) is str:
             is_fit, wanted = type(value) is str, "a text in quotes"
+        elif kind is bool:
+            is_fit, wanted = type(value) is bool, "True or False"
         else:
             least, most = fields[name].metadata["range"]
             is_fit = type(value) in (int, kind) and least <= value <= most and value < math.inf

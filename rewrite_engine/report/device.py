@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rewrite_engine.extract.costs import CostModel
-from rewrite_engine.ir.terms import Graph, Node
+from rewrite_engine.extract.orders import delegate_orders
+from rewrite_engine.ir.terms import Graph, Node, Signature, Type, Value, unary_op
+from rewrite_engine.layouts.permutations import permuted
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class DeviceFigures:
     """Bytes of activations that are alive at once."""
     partitions: int = 0
     off_device: tuple[OffDevice, ...] = ()
+    added_transposes: int = 0
+    """Those that a delegate puts around its channels-last kernels."""
 
     @property
     def ops_off_device(self) -> int:
@@ -39,6 +43,7 @@ class DeviceFigures:
             max(self.peak_memory, other.peak_memory),
             self.partitions + other.partitions,
             tallied((e.op, e.reason) for e in entries for _ in range(e.count)),
+            self.added_transposes + other.added_transposes,
         )
 
 
@@ -72,9 +77,10 @@ class TargetReport:
         return dataclasses.replace(self, before=before, after=after, verdicts=verdicts)
 
     def figures(self) -> list[tuple[str, float, float]]:
-        names = {"cost": self.unit} | {
-            name: name.replace("_", " ") for name in ("peak_memory", "partitions", "ops_off_device")
-        }
+        fields = ["peak_memory", "partitions", "ops_off_device"]
+        if self.before.added_transposes or self.after.added_transposes:
+            fields.append("added_transposes")
+        names = {"cost": self.unit} | {name: name.replace("_", " ") for name in fields}
         return [(n, getattr(self.before, f), getattr(self.after, f)) for f, n in names.items()]
 
     def reasons(self) -> list[str]:
@@ -110,12 +116,22 @@ def _figures(graph: Graph, cost: CostModel) -> DeviceFigures:
     signatures = {i: graph.signature(node) for i, node in enumerate(graph.nodes) if _runs(node)}
     reasons = {index: cost.refusal(signature) for index, signature in signatures.items()}
     costs = {index: cost(signature) for index, signature in signatures.items()}
+    partitions = _partitions(graph, reasons)
+    added = delegate_orders(graph, cost.context, partitions).transposed
     return DeviceFigures(
-        math.fsum(costs.values()),
+        math.fsum([*costs.values(), *[cost(_transpose(graph.nodes[i].type)) for i in added]]),
         _peak_memory(graph, {i for i, price in costs.items() if not price}),
-        _partitions(graph, reasons),
+        len(set(partitions.values())),
         tallied((graph.nodes[index].op.name, why) for index, why in reasons.items() if why),
+        len(added),
     )
+
+
+def _transpose(type: Type) -> Signature:
+    """The one that puts a value's channels last."""
+    image = Value((type.items or [type])[0])
+    op = unary_op("permute", "dims", order := (0, *range(2, image.rank), 1)[: image.rank])
+    return Signature(op, (image.type,), image.type.with_shape(permuted(image.shape, order)))
 
 
 def _runs(node: Node) -> bool:
@@ -123,14 +139,14 @@ def _runs(node: Node) -> bool:
     return is_data and bool(node.inputs) and node.op.name not in ("getitem", "free_output")
 
 
-def _partitions(graph: Graph, reasons: dict[int, str]) -> int:
-    """Each op joins the earliest partition that has its operands."""
+def _partitions(graph: Graph, reasons: dict[int, str]) -> dict[int, int]:
+    """For each op on the device, the earliest partition that has its operands."""
     stages: list[int] = []
     for index, node in enumerate(graph.nodes):
         # Even stages are off the device, and odd ones on it.
         stage = max([stages[operand] for operand in node.inputs], default=0)
         stages.append(stage + (index in reasons and stage % 2 == bool(reasons[index])))
-    return len({stage for stage in stages if stage % 2})
+    return {index: stage for index, stage in enumerate(stages) if stage % 2}
 
 
 def _peak_memory(graph: Graph, free: set[int]) -> int:

@@ -132,3 +132,9 @@ def with_operations(term: Term, products: float) -> float:
     """The cost of an op that sums so many products into each element of its result."""
     read = sum(operand.type.nbytes for operand in term.operands)
     return kernel_cost(read, term.type.nbytes, 2 * products * elements(term))
+
+
+@register
+def assume_finite(x: Any) -> bool:
+    """Always true. `check` tries such a rule on no infinity and no NaN."""
+    return True

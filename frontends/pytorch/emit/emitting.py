@@ -16,6 +16,7 @@ from . import objections, provenance
 from .assertions import assert_assumptions
 from .builder import Builder, Objection
 from .calls import CallEmitter
+from .delegates import put_channels_back
 from .folding import Folding
 from .groups import finish_groups
 from .moved import Meter
@@ -30,7 +31,7 @@ class Constant:
 
     node: fx.Node
     tensor: torch.Tensor
-    source: fx.Node
+    source: fx.Node | None
     suffix: str
     """What its name adds to that weight's."""
 
@@ -64,6 +65,7 @@ def emit(
     else:
         result = _Emitter(graph, builder, boundary, folding).run()
         finish_groups(builder, graph, result.nodes)
+        put_channels_back(builder, graph, result.nodes)
         objections.check_aliased_inputs(builder)
         objections.check_copies(builder, graph, gain)
     result.moved_bytes = Meter(builder, lowered).total(
@@ -168,16 +170,21 @@ class _Emitter:
         return new
 
     def _constant(self, index: int, node: Node) -> fx.Node:
-        source = self.lowered.sources[self.graph.nodes[self.folding.leaves[index]].origin]
         value, graph = self.builder.dialect.fake(node.type), self.builder.graph
-        before = self.result.inputs.get(source) or next(iter(reversed(graph.nodes)), None)
-        suffix = f"_folded{self.folding.recipes[index]}"
-        with graph.inserting_after(before):
-            new = self.builder.add(source.op, "", (), {}, value, source.name + suffix)
+        suffix, leaf = f"_folded{self.folding.recipes[index]}", self.folding.leaves[index]
+        if leaf is None:
+            source, first_input = None, self.boundary.first_input
+            with graph.inserting_before(first_input and self.result.inputs[first_input]):
+                new = self.builder.add("placeholder", "", (), {}, value, f"c{suffix}")
+        else:
+            source = self.lowered.sources[self.graph.nodes[leaf].origin]
+            before = self.result.inputs.get(source) or next(iter(reversed(graph.nodes)), None)
+            with graph.inserting_after(before):
+                new = self.builder.add(source.op, "", (), {}, value, source.name + suffix)
+            # Only calls have a stack trace or a handle, where weights are placeholders.
+            is_lifted = source.op == "placeholder"
+            provenance.derive(new, source, ["custom"] if is_lifted else provenance.ALWAYS_TRUE)
         new.target = new.name
-        # Only calls have a stack trace or a handle, where weights are placeholders.
-        is_lifted = source.op == "placeholder"
-        provenance.derive(new, source, ["custom"] if is_lifted else provenance.ALWAYS_TRUE)
         self.result.constants.append(Constant(new, self.folding.tensors[index], source, suffix))
         return new
 

@@ -1,8 +1,10 @@
-"""Doing the permutes and views of stored constants now, and not at every run."""
+"""Doing work on constants now, and not at every run."""
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -14,6 +16,8 @@ from ..ops.calls import attribute
 from ..ops.dialect import target_of
 
 _CONVERSIONS = ("permute", "view")
+_SMALL = 1 << 14
+"""A constant of so many bytes that a rule has made is always stored: the price counted on it."""
 
 
 @dataclass
@@ -22,28 +26,37 @@ class Folding:
     """The nodes that become stored constants."""
     recipes: dict[int, str] = field(default_factory=dict)
     """For each of them, what tells it from anything else that its weight could be folded to."""
-    leaves: dict[int, int] = field(default_factory=dict)
-    """For each node that could be folded, the stored constant that it chiefly comes from."""
+    leaves: dict[int, int | None] = field(default_factory=dict)
+    """For each node that could be folded, the stored constant that it chiefly comes from, if any."""
     skipped: set[int] = field(default_factory=set)
     """Nodes that only folded nodes read."""
 
 
 def fold(graph: Graph, lowered: Lowered) -> Folding:
     tied = _tied(graph, lowered)
-    folding, chosen, read = _plan(graph, lowered, tied, set())
+    too_large: set[int] = set()
+    folding, chosen, read = _plan(graph, lowered, tied, set(), too_large)
+    while lowered.dialect.can_fold and (excess := _excess(graph, lowered, folding, chosen, read)):
+        too_large.update(excess)
+        folding, chosen, read = _plan(graph, lowered, tied, set(), too_large)
     if not lowered.is_edge and (
         split := _split_in_training(lowered, graph, folding, tied, chosen, read)
     ):
-        folding, chosen, _ = _plan(graph, lowered, tied, split)
+        folding, chosen, _ = _plan(graph, lowered, tied, split, too_large)
+    digests: dict[int, str] = {}
     for index in chosen:
         with fakes.for_real(), torch.no_grad():
-            folding.tensors[index] = _stored_form(_value(index, graph, lowered, {}))
-        folding.recipes[index] = _recipe(index, graph, lowered)
+            folding.tensors[index] = _stored_form(_value(index, graph, lowered))
+        folding.recipes[index] = _recipe(index, graph, lowered, digests)
     return folding
 
 
 def _plan(
-    graph: Graph, lowered: Lowered, tied: dict[int, list[int]], spared: set[int]
+    graph: Graph,
+    lowered: Lowered,
+    tied: dict[int, list[int]],
+    spared: set[int],
+    too_large: set[int],
 ) -> tuple[Folding, list[int], set[int]]:
     """Also the nodes to store, and all that are read at run time. `spared` weights stay whole."""
     folding = Folding()
@@ -52,10 +65,12 @@ def _plan(
     for index, node in enumerate(graph.nodes):
         if node.type.stored:
             leaves.update({} if index in spared else {index: index})
-        elif node.type.constant and node.inputs and _is_foldable(node, graph, leaves, lowered):
-            largest = max(node.inputs, key=lambda i: graph.nodes[i].type.nbytes)
-            leaves[index] = leaves[largest]
-            if (node.rules and node.op.name != "view") or saves_work.intersection(node.inputs):
+        elif node.type.constant and _is_foldable(node, graph, leaves, lowered):
+            weights = [i for i in node.inputs if leaves[i] is not None]
+            largest = max(weights, key=lambda i: graph.nodes[i].type.nbytes, default=None)
+            leaves[index] = None if largest is None else leaves[largest]
+            is_work = lowered.dialect.can_fold or (node.rules and node.op.name != "view")
+            if is_work or saves_work.intersection(node.inputs):
                 saves_work.add(index)
 
     read = set(graph.outputs)
@@ -65,10 +80,10 @@ def _plan(
     # A pinned op sees strides, and would only have its operand copied back to them.
     kept = {i for node in graph.nodes if _is_pinned(node, lowered) for i in node.inputs}
     in_use = {
-        leaf
-        for i in leaves
-        if i in kept or (i in read and leaves[i] == i)
-        for leaf in tied[leaves[i]]
+        twin
+        for i, leaf in leaves.items()
+        if leaf is not None and (i in kept or (i in read and leaf == i))
+        for twin in tied[leaf]
     }
 
     chosen = []
@@ -80,9 +95,33 @@ def _plan(
         elif index in kept or (leaves[index] in in_use and index not in saves_work):
             read.update(graph.nodes[index].inputs)
             kept.update(graph.nodes[index].inputs)
+        elif index in too_large or graph.nodes[index].type.items:
+            read.update(graph.nodes[index].inputs)
         else:
             chosen.append(index)
     return folding, chosen, read
+
+
+def _excess(
+    graph: Graph, lowered: Lowered, folding: Folding, chosen: list[int], read: set[int]
+) -> list[int]:
+    """The largest of the constants that would take the weights past the target's bound."""
+    sizes = {index: graph.nodes[index].type.nbytes for index in folding.leaves}
+    before = sum([node.type.nbytes for node in lowered.graph.nodes if node.type.stored])
+    after = sum([sizes[i] for i in (*chosen, *(i for i in read if folding.leaves.get(i) == i))])
+    over = after - before * (1 + lowered.dialect.rules.target.growth)
+    added = {}
+    for index in chosen:
+        leaf = folding.leaves[index]
+        freed = 0 if leaf is None or leaf in read else sizes[leaf]
+        if sizes[index] > max(freed, _SMALL * bool(graph.nodes[index].rules)):
+            added[index] = sizes[index] - freed
+    excess = []
+    for index in sorted(added, key=added.__getitem__, reverse=True):
+        if over > 0:
+            excess.append(index)
+            over -= added[index]
+    return excess
 
 
 def _split_in_training(
@@ -99,7 +138,8 @@ def _split_in_training(
         attribute(annotated.module, n.target) for n in annotated.nodes if n.op == "call_module"
     ]
     in_modules = {fakes.storage_of(p) for module in called for p in module.parameters()}
-    forms = Counter(tied[folding.leaves[index]][0] for index in chosen)
+    weights = [folding.leaves[index] for index in chosen]
+    forms = Counter(tied[weight][0] for weight in weights if weight is not None)
     split = set()
     for first, count in forms.items():
         tensors = [annotated.stored[lowered.sources[graph.nodes[i].origin]] for i in tied[first]]
@@ -110,33 +150,45 @@ def _split_in_training(
     return split
 
 
-def _recipe(index: int, graph: Graph, lowered: Lowered) -> str:
+def _recipe(index: int, graph: Graph, lowered: Lowered, digests: dict[int, str]) -> str:
     """The same in any graph that folds the same, so that methods may share weights by name."""
-    node, steps = graph.nodes[index], [index]
-    operand = graph.nodes[node.inputs[0]].type
-    if operand.stored and node.op.name == "permute" and node.op.params["dims"] == (1, 0):
+    node = graph.nodes[index]
+    is_transpose = node.op.name == "permute" and node.op.params["dims"] == (1, 0)
+    if is_transpose and graph.nodes[node.inputs[0]].type.stored:
         return ""
-    for step in steps:
-        steps += graph.nodes[step].inputs
-    text = [
-        lowered.sources[node.origin].target if node.type.stored else node.op
-        for node in map(graph.nodes.__getitem__, steps)
-    ]
-    return f"_{hashlib.sha256(repr(text).encode()).hexdigest()[:8]}"
+    for step in _steps(index, graph, digests):
+        node = graph.nodes[step]
+        own = lowered.sources[node.origin].target if node.type.stored else node.op
+        text = repr([own, *map(digests.__getitem__, node.inputs)])
+        digests[step] = hashlib.sha256(text.encode()).hexdigest()
+    return f"_{digests[index][:8]}"
+
+
+def _steps(index: int, graph: Graph, known: Container[int]) -> list[int]:
+    """The node and all that it comes from, less what is known, in the graph's order."""
+    found, pending = set(), [index]
+    for step in pending:
+        if step not in found and step not in known:
+            found.add(step)
+            pending += graph.nodes[step].inputs
+    return sorted(found)
 
 
 def _is_pinned(node: Node, lowered: Lowered) -> bool:
     return node.op.variant == OPAQUE and lowered.sources[node.origin] in lowered.effects.pinned
 
 
-def _is_foldable(node: Node, graph: Graph, leaves: dict[int, int], lowered: Lowered) -> bool:
+def _is_foldable(node: Node, graph: Graph, leaves: Container[int], lowered: Lowered) -> bool:
     if node.op.variant == OPAQUE or not all(index in leaves for index in node.inputs):
         return False
     if node.op.name in _CONVERSIONS:
         return True
+    if lowered.dialect.can_fold:
+        # A delegate must see a weight's dequantise, and `empty` would store what was in memory.
+        return "::" not in node.op.name and "empty" not in node.op.name
     # Arithmetic that a rule has moved from run time onto weights, if it makes them no larger.
     return (
-        bool(node.rules)
+        bool(node.rules and node.inputs)
         and not lowered.graph.nodes[node.origin].type.constant
         and lowered.dialect.has_tag(node.op, "pointwise")
         and node.type.nbytes <= max(graph.nodes[index].type.nbytes for index in node.inputs)
@@ -155,29 +207,27 @@ def _tied(graph: Graph, lowered: Lowered) -> dict[int, list[int]]:
     return tied
 
 
-def _value(
-    index: int, graph: Graph, lowered: Lowered, known: dict[int, torch.Tensor]
-) -> torch.Tensor:
-    pending = [index]
-    while pending:
-        node = graph.nodes[pending[-1]]
-        if missing := [i for i in node.inputs if i not in known]:
-            pending += missing
-            continue
+def _value(index: int, graph: Graph, lowered: Lowered) -> Any:
+    known: dict[int, Any] = {}
+    for step in _steps(index, graph, ()):
+        node = graph.nodes[step]
         operands = [known[i] for i in node.inputs]
         if node.type.stored:
             value = lowered.annotated.stored[lowered.sources[node.origin]].detach()
         elif node.op.name == "view":
             value = operands[0].reshape(node.op.params["size"])
+        elif node.op.name == "getitem":
+            value = operands[0][node.op.params["index"]]
         else:
             op = target_of(node.op)
             args, kwargs = schemas.unbind(op, node.op.arguments(operands))
             value = op(*args, **kwargs)
-        known[pending.pop()] = value
+        known[step] = value
     return known[index]
 
 
 def _stored_form(value: torch.Tensor) -> torch.Tensor:
-    value = value.clone() if value.is_inference() else value
+    is_part = value.untyped_storage().nbytes() > value.nbytes
+    value = value.clone() if value.is_inference() or is_part else value
     # `contiguous` ignores the strides of unit axes; serialisers read a memory order from them.
     return value.contiguous().view(-1).view(value.shape)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import fx, nn
 
+from ..comparing import is_inexact
 from ..ops.calls import GUARDS, Annotated, attribute, is_made_by_tool
 from ..ops.shells import private_copies, shell_of
 from .emitting import Constant, Emitted
@@ -22,10 +23,11 @@ def with_attributes(graph: Annotated) -> Annotated:
     return graph
 
 
-def like_source(constant: Constant, source: torch.Tensor) -> torch.Tensor:
+def like_source(constant: Constant, source: torch.Tensor | None) -> torch.Tensor:
     """What was folded from a parameter is a parameter."""
     if isinstance(source, nn.Parameter):
-        return nn.Parameter(constant.tensor, requires_grad=source.requires_grad)
+        learns = source.requires_grad and is_inexact(constant.tensor)
+        return nn.Parameter(constant.tensor, requires_grad=learns)
     return constant.tensor
 
 
@@ -42,7 +44,7 @@ def root_for(
         owner, name = _owner(shell, target)
         setattr(owner, name, body)
     for constant in emitted.constants:
-        if constant.node.op == "get_attr":
+        if constant.source and constant.node.op == "get_attr":
             while hasattr(shell, str(constant.node.target)):
                 constant.node.target = f"{constant.node.target}_"
             tensor = like_source(constant, attribute(old, constant.source.target))

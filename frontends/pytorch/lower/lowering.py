@@ -87,6 +87,8 @@ class _Lowering:
             annotated, rules.families, self.symbols, () if boundary.is_guarded else inputs
         )
         has_gradients = not is_edge and _may_train(annotated, boundary)
+        has_room = bool(rules.target.growth and boundary.first_input)
+        dialect.can_fold = has_room and boundary.folds_constants and not has_gradients
         self.result = Lowered(annotated, dialect, is_edge, strides, has_gradients, dict(held))
         self.terms = Terms(annotated, dialect, self.result.sizes)
         self.stored_types: dict[Type, Type] = {}

@@ -29,6 +29,7 @@ from .inputs import chosen
 from .part import FxPart
 
 _STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_OF_NO_WEIGHT = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(""), "constant")
 _UPDATES = ("BUFFER_MUTATION", "PARAMETER_MUTATION", "USER_INPUT_MUTATION")
 
 
@@ -64,6 +65,7 @@ class ProgramModel:
             variables=boundary.shared_buffers(annotated)
             | {n for n in specs if specs[n].target in trained},
             watched=[node for node in annotated.nodes if node.name in recorded],
+            first_input=next(iter(user_inputs), None),
             free_inputs=set(self.free_inputs.values()),
             free_outputs={slot for slot in self.free_outputs.values() if slot is not None},
         )
@@ -128,12 +130,12 @@ def _assemble(
     names = [name.split(".") for name in (*state_dict, *constants)] if emitted.constants else []
     taken = {".".join(parts[: end + 1]) for parts in names for end in range(len(parts))}
     for constant in emitted.constants:
-        spec = specs[constant.source]
+        spec = specs[constant.source] if constant.source else _OF_NO_WEIGHT
         target = f"{spec.target}{constant.suffix}"
         while target in taken:
             target += "_"
         taken.add(target)
-        store_of(spec)[target] = like_source(constant, stored[constant.source])
+        store_of(spec)[target] = like_source(constant, constant.source and stored[constant.source])
         argument = TensorArgument(constant.node.name)
         new_specs[constant.node] = dataclasses.replace(spec, arg=argument, target=target)
     for old in emitted.dropped:

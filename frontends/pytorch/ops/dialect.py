@@ -34,6 +34,7 @@ class TorchDialect:
         self._roles_of = Context(rules, self).roles_of
         self.symbols = symbols or Symbols((), {})
         self._mode = mode
+        self.can_fold = True
         self._types: dict[Any, Type] = {}
 
     @functools.cached_property
@@ -47,7 +48,7 @@ class TorchDialect:
     @property
     def setting(self) -> Hashable:
         """What torch knows of a symbolic size is one graph's own."""
-        return None if self.symbols.sources else torch.get_default_dtype()
+        return None if self.symbols.sources else (torch.get_default_dtype(), self.can_fold)
 
     def op_name(self, op: object) -> str | None:
         if op in ("permute", "view"):

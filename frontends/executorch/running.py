@@ -1,0 +1,94 @@
+"""Running a `.pte` in ExecuTorch's runtime: its outputs, its speed, and where its time goes."""
+
+import math
+import re
+import tempfile
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from executorch.runtime import Runtime
+
+_PROFILED_RUNS = 3
+_OUTSIDE = re.compile(r"native_call_(\w+)")
+_NUMBERED = re.compile(r" #\d+$")
+
+
+class OpTime(NamedTuple):
+    name: str
+    is_delegated: bool
+    calls: int
+    seconds: float
+    """Of all its calls in one run."""
+
+
+class Loaded:
+    """The `forward` method of a `.pte`, on one thread."""
+
+    def __init__(self, pte: bytes, inputs: Sequence[Any], is_profiled: bool = False) -> None:
+        self.pte, self._inputs = pte, list(inputs)
+        options = {"enable_etdump": True, "debug_buffer_size": 0} if is_profiled else {}
+        self._program = Runtime.get().load_program(pte, **options)
+        self._method = self._program.load_method("forward")
+
+    def run(self) -> list[Any]:
+        return list(self._method.execute(self._inputs))
+
+    @property
+    def arena(self) -> int:
+        """The bytes that the memory plan asks for. A delegate has memory of its own."""
+        plans = deserialize_pte_binary(self.pte).program.execution_plan
+        return sum(next(plan for plan in plans if plan.name == "forward").non_const_buffer_sizes)
+
+    def profile(self, seconds: float) -> list[OpTime]:
+        """The dearest first. Profiling slows a run, so it has a copy of its own."""
+        copy, deadline = Loaded(self.pte, self._inputs, True), time.monotonic() + seconds
+        for _ in range(_PROFILED_RUNS):
+            copy.run()
+            if time.monotonic() > deadline:
+                break
+        with tempfile.TemporaryDirectory() as folder:
+            events = Path(folder, "events")
+            copy._program.write_etdump_result_to_file(str(events), str(Path(folder, "values")))
+            runs = deserialize_from_etdump_flatcc(events.read_bytes()).run_data
+        profiles = [ops for run in runs if (ops := _op_times(run.events or ()))]
+        return min(profiles, key=lambda ops: sum(op.seconds for op in ops), default=[])
+
+
+def use_one_thread() -> None:
+    """Before any program is loaded: a delegate keeps the pool that it finds."""
+    _unsafe_reset_threadpool(1)
+
+
+def least_seconds(programs: Sequence[Loaded], runs: int, seconds: float) -> list[float]:
+    """Each one's least CPU time, of so many runs or as many as fit. They take turns."""
+    least, deadline = [math.inf] * len(programs), time.monotonic() + seconds
+    for _ in range(runs):
+        for index, program in enumerate(programs):
+            start = time.thread_time()
+            program.run()
+            least[index] = min(least[index], time.thread_time() - start)
+        if time.monotonic() > deadline:
+            break
+    return least
+
+
+def _op_times(events: Sequence[Any]) -> list[OpTime]:
+    seconds: dict[tuple[str, bool], float] = defaultdict(float)
+    calls: Counter[tuple[str, bool]] = Counter()
+    for event in filter(None, (event.profile_event for event in events)):
+        if event.delegate_debug_id_str:
+            key = _NUMBERED.sub("", event.delegate_debug_id_str), True
+        elif kernel := _OUTSIDE.match(event.name or ""):
+            key = kernel[1], False
+        else:
+            continue
+        seconds[key] += (event.end_time - event.start_time) / 1e9
+        calls[key] += 1
+    ops = [OpTime(*key, calls[key], total) for key, total in seconds.items()]
+    return sorted(ops, key=lambda op: -op.seconds)
