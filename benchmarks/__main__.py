@@ -96,19 +96,18 @@ def scaling(
 @app.command()
 def latency(
     model: Models = None,
-    backend: Annotated[
-        list[str] | None, typer.Option("--backend", "-b", help="portable or xnnpack; both.")
+    target: Annotated[
+        list[str] | None, typer.Option("--target", "-t", help="xnnpack or portable; both.")
     ] = None,
-    seconds: Annotated[float, typer.Option(help="How long to time each pair of programs.")] = 5.0,
+    seconds: Annotated[float, typer.Option(help="How long to time each model.")] = 10.0,
     out: Out = _RESULTS / "latency.json",
 ) -> None:
-    """Latency of a .pte in ExecuTorch's runtime, with and without the pass."""
+    """Latency of a .pte in ExecuTorch's runtime, with and without rewriting."""
     settle()
-    from benchmarks.suites import latency, permutes
+    from benchmarks.suites import latency
 
     with _usage_errors():
-        rows = permutes.select_rows([], _split(model))
-        runs = latency.select([row for _, row in rows], _split(backend))
+        runs = latency.select(_split(model), _split(target))
     raise typer.Exit(0 if latency.main(runs, seconds, out) else 1)
 
 

@@ -1,4 +1,4 @@
-"""Every use of rewrite_engine in the harness.
+"""Every use of rewrite_engine that is held against the released engine.
 
 Only the public API, which the released engine has too. Imports are lazy, so that a process can pick
 its engine, and one that fails to load is a crashed result like any other.
@@ -69,12 +69,6 @@ def optimize_greedily(program: ExportedProgram) -> ExportedProgram:
         program = result.model
         if result.report.after.cost >= result.report.before.cost:
             return program
-
-
-def executorch_pass() -> Any:
-    from rewrite_engine.frontends.executorch import RewritePass
-
-    return RewritePass()
 
 
 def rule_file(rules: dict[str, str]) -> str:

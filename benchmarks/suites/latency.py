@@ -1,127 +1,134 @@
-"""Latency of a `.pte` in ExecuTorch's runtime, lowered with and without our pass."""
+"""Latency of a `.pte` in ExecuTorch's runtime: its own two routes, and `rewrite_and_lower`."""
 
-import statistics
+import fnmatch
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from rich.markup import escape
-from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import display, models, ours
+from benchmarks import display, models
 from benchmarks.isolation import isolated
-from benchmarks.measure import QUANTIZED_TOLERANCE, describe, disagreement, geometric_mean
-from benchmarks.models.edge import aten_program
+from benchmarks.measure import QUANTIZED_TOLERANCE, disagreement, geometric_mean
+from benchmarks.models import sweep
 
-BACKENDS = ("portable", "xnnpack")
-_MIN_RUNS = 3
+TARGETS = ("xnnpack", "portable")
+_FIVE = ("mobilenet_v3_small", "shufflenet_v2_x0_5", "convnext_tiny", "swin_t", "mobilevit_xxs")
+_GROUPS = {
+    "five": _FIVE,
+    "attention": [n for n in sweep.CONVOLUTIONAL | sweep.SEQUENTIAL if n in models.ATTENTION],
+    "int8": [name + models.INT8 for name in _FIVE],
+    "others": [name for name in sweep.CONVOLUTIONAL if name not in models.ATTENTION],
+}
+_BY_DEFAULT = {"xnnpack": ("five", "attention", "int8"), "portable": ("five",)}
+_GOALS = {("xnnpack", "five"): 1.3, ("xnnpack", "attention"): 1.2}
+_NOISE, _GROWTH = 1.05, 1.1
+Run = tuple[str, str]
+"""A model and a target."""
 
 
-def select(rows: Sequence[models.Row], backends: Sequence[str]) -> list[tuple[str, str]]:
-    for backend in backends:
-        if backend not in BACKENDS:
-            raise ValueError(f"unknown back end {backend!r}; expected {' or '.join(BACKENDS)}")
-    names = [row.name for row in rows if row.form == "native"]
-    if not names:
-        raise ValueError("latency is measured on native forms, and none of these rows has one")
-    return [(name, backend) for name in names for backend in backends or BACKENDS]
+def select(patterns: Sequence[str], targets: Sequence[str]) -> list[Run]:
+    """A pattern is of models' names, or is the name of a group."""
+    known = [name for group in _GROUPS.values() for name in group]
+    if unknown := [target for target in targets if target not in TARGETS]:
+        raise ValueError(f"unknown target {unknown[0]!r}; expected {' or '.join(TARGETS)}")
+    runs = []
+    for target in targets or TARGETS:
+        for pattern in patterns or _BY_DEFAULT[target]:
+            if not (names := _GROUPS.get(pattern) or fnmatch.filter(known, pattern)):
+                choices = ", ".join([*_GROUPS, *known])
+                raise ValueError(f"no model matches {pattern!r}; there are {choices}")
+            runs += [(name, target) for name in names]
+    return list(dict.fromkeys(runs))
 
 
-def measure(name: str, backend: str, seconds: float) -> dict[str, Any]:
-    """For "plain" and "rewritten": the median seconds of a run, or what went wrong."""
-    from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
-    from executorch.runtime import Runtime
+def measure(name: str, target: str, seconds: float) -> dict[str, Any]:
+    """The figures of "ours", and of the faster of ExecuTorch's routes as "baseline"."""
+    from benchmarks.peers import runtime
+    from rewrite_engine.frontends.executorch import rewrite_and_lower, running
 
-    _unsafe_reset_threadpool(1)
-    module, inputs = models.build(name)
-    flat = tree_leaves(inputs)
-    with torch.no_grad():
-        expected = tree_leaves(module(*inputs))
+    running.use_one_thread()
+    example = models.build(name)
+    files = {route: runtime.cached_pte(name, target, route, example) for route in runtime.ROUTES}
+    program, start = torch.export.export(*example), time.perf_counter()
+    lowered = rewrite_and_lower(program, partitioner=runtime.partitioners(target))
+    lowering, report = time.perf_counter() - start, lowered.rewrite_reports["forward"]
+    files["ours"] = lowered.to_executorch().buffer
+    loaded = {side: running.Loaded(pte, tree_leaves(example[1])) for side, pte in files.items()}
     tolerance = QUANTIZED_TOLERANCE if name.endswith(models.INT8) else None
-    found: dict[str, Any] = {}
-    loaded = {}
-    for side in ("plain", "rewritten"):
-        try:
-            passes = [ours.executorch_pass()] if side == "rewritten" else []
-            # Exported anew for each side, since lowering changes a program in place.
-            source = aten_program(module, inputs, fold_batch_norms=models.folds_batch_norms(name))
-            pte = _lower(source, passes, backend)
-            program = Runtime.get().load_program(pte)
-            method = program.load_method("forward")
-            wrong = disagreement(method.execute(flat), expected, tolerance)
-        except Exception as error:
-            found[side] = {"error": describe(error)}
-        else:
-            found[side] = {"wrong": wrong, "pte_bytes": len(pte)}
-            # A method reads its weights from these, so they must outlive it.
-            loaded[side] = method, program, pte
-
-    samples: dict[str, list[float]] = {side: [] for side in loaded}
-    deadline = time.perf_counter() + seconds
-    # In turn, so that drift in the machine's speed falls on both alike.
-    while any(len(t) < _MIN_RUNS or time.perf_counter() < deadline for t in samples.values()):
-        for side, (method, *_) in loaded.items():
-            start = time.perf_counter()
-            method.execute(flat)
-            samples[side].append(time.perf_counter() - start)
-    for side, times in samples.items():
-        found[side] |= {"seconds": statistics.median(times), "runs": len(times)}
+    wrong = disagreement(loaded["ours"].run(), loaded["plain"].run(), tolerance)
+    times = dict(zip(loaded, running.least_seconds([*loaded.values()], seconds), strict=True))
+    route = min(runtime.ROUTES, key=times.__getitem__)
+    found = {"wrong": wrong, "route": route, "times": times, "lowering": lowering}
+    found["optimizing"] = sum(report.seconds.values())
+    found["partitions"] = report.target.before.partitions, report.target.after.partitions
+    for side, key in (("baseline", route), ("ours", "ours")):
+        ops = loaded[key].profile(seconds) if target == "xnnpack" else []
+        inside, outside = running.inside_and_outside(ops)
+        found[side] = {"seconds": times[key], "inside": inside, "outside": outside, "ops": ops}
+        found[side] |= {"pte": len(files[key]), "arena": loaded[key].arena}
     return found
 
 
-def main(runs: list[tuple[str, str]], seconds: float, out: Path) -> bool:
-    """Run and report. False if a rewritten program crashed or was wrong."""
-    environment = display.environment()
+def _ratio(found: dict[str, Any], figure: str) -> float:
+    return found["ours"][figure] / found["baseline"][figure]
 
-    def row(run: tuple[str, str]) -> dict[str, Any]:
+
+def _faults(found: dict[str, Any]) -> list[str]:
+    if fault := found.get("error") or found["wrong"]:
+        return [fault]
+    limits = {"seconds": _NOISE, "pte": _GROWTH, "arena": _GROWTH}
+    ratios = {figure: _ratio(found, figure) for figure in limits}
+    return [f"{ratio:.2f} times the {name}" for name, ratio in ratios.items() if ratio > limits[name]]
+
+
+def _cells(found: dict[str, Any]) -> list[str]:
+    if "error" in found:
+        return ["CRASHED"]
+    pairs = [
+        " → ".join(f"{1e3 * found[side][figure]:,.2f}" for side in ("baseline", "ours"))
+        * bool(found["baseline"][figure])
+        for figure in ("seconds", "inside", "outside")
+    ]
+    sizes = [f"{_ratio(found, figure):.2f}" for figure in ("pte", "arena")]
+    partitions = " → ".join(map(str, found["partitions"]))
+    return [f"{1 / _ratio(found, 'seconds'):.2f}", *pairs, partitions, *sizes]
+
+
+def show(by_run: dict[Run, dict[str, Any]]) -> bool:
+    """False if a model crashed, or is wrong, slower or larger."""
+    headers = "times as fast", "ms", "ms inside", "ms outside", "partitions", ".pte", "arena"
+    means = {}
+    for target in dict.fromkeys(target for _, target in by_run):
+        table = display.table(f"Latency on one thread: {target}", ["model"], headers)
+        for title, group in _GROUPS.items():
+            own = {name: by_run[name, target] for name in group if (name, target) in by_run}
+            for name, found in own.items():
+                table.add_row(name, *_cells(found))
+            if gains := [1 / _ratio(f, "seconds") for f in own.values() if "error" not in f]:
+                table.add_row(f"mean, {title}", f"{geometric_mean(gains):.2f}", end_section=True)
+            if len(gains) == len(group):
+                means[target, title] = geometric_mean(gains)
+        display.show(table)
+    for key in sorted(_GOALS.keys() & means.keys()):
+        goal, mean = _GOALS[key], means[key]
+        display.show_verdict(f"{', '.join(key)}: {goal} times as fast", mean >= goal, f"{mean:.2f}")
+    faults = [f"{' on '.join(run)}: {fault}" for run in by_run for fault in _faults(by_run[run])]
+    claim = "outputs within rounding, none 5% slower, no .pte or arena a tenth larger"
+    display.show_verdict(claim, not faults, "; ".join(faults) or f"{len(by_run)} runs")
+    return not faults
+
+
+def main(runs: Sequence[Run], seconds: float, out: Path) -> bool:
+    environment, rows = display.environment(), []
+
+    def row(run: Run) -> dict[str, Any]:
         found = isolated(measure, *run, seconds, timeout=3600)
-        sides = {"plain": found, "rewritten": found} if "error" in found else found
-        return {"name": run[0], "backend": run[1], **sides}
+        rows.append({"model": run[0], "target": run[1], **found})
+        # A whole run takes an hour, so what has been measured is kept as it comes.
+        display.write_json(out, {"environment": environment, "rows": rows})
+        return found
 
-    rows = display.work_through(row, runs, " ".join)
-    display.write_json(out, {"environment": environment, "rows": rows})
-
-    table = display.table(
-        "Median latency on one thread",
-        ("model", "back end"),
-        ("plain ms", "rewritten ms", "speed-up", "runs"),
-    )
-    gains: dict[str, list[float]] = {}
-    for row in rows:
-        plain, rewritten = row["plain"], row["rewritten"]
-        cells = [_cell(plain), _cell(rewritten)]
-        if _sound(plain) and _sound(rewritten):
-            gain = plain["seconds"] / rewritten["seconds"]
-            gains.setdefault(row["backend"], []).append(gain)
-            cells += [f"×{gain:.3f}", str(plain["runs"])]
-        table.add_row(row["name"], row["backend"], *cells)
-    table.add_section()
-    for backend, values in gains.items():
-        table.add_row("geometric mean", backend, "", "", f"×{geometric_mean(values):.3f}")
-    display.show(table)
-    display.console.print(f"Wrote {out}", soft_wrap=True)
-    return all(_sound(row["rewritten"]) for row in rows)
-
-
-def _lower(program: ExportedProgram, passes: list[Any], backend: str) -> bytes:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
-
-    partitioners = [XnnpackPartitioner()] if backend == "xnnpack" else None
-    edge = to_edge_transform_and_lower(program, transform_passes=passes, partitioner=partitioners)
-    return edge.to_executorch().buffer
-
-
-def _sound(side: dict[str, Any]) -> bool:
-    return "error" not in side and not side["wrong"]
-
-
-def _cell(side: dict[str, Any]) -> str:
-    if "error" in side:
-        return f"[red]CRASHED[/] {escape(side['error'][:100])}"
-    if side["wrong"]:
-        return f"[red]WRONG[/] {escape(side['wrong'])}"
-    return f"{side['seconds'] * 1e3:,.2f}"
+    return show(dict(zip(runs, display.work_through(row, runs, " on ".join), strict=True)))

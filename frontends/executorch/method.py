@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from .arm_seam import ArmSeam, ArmSurvey
 
 _log = logging.getLogger("rewrite_engine")
-_NO_DELEGATE = "portable"
-_ETHOS_U = "EthosUPartitioner"
+NO_DELEGATE = "portable"
+ETHOS_U = "EthosUPartitioner"
 _INSIDE_ARM = Limits(seconds=600)
 """Asking Vela takes time, and Arm's own passes take minutes over a large model."""
 
@@ -76,7 +76,7 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         self._with_seam = [
             index
             for index, partitioner in enumerate(partitioners)
-            if self._targets[index] and _ETHOS_U in _class_names(partitioner)
+            if self._targets[index] and ETHOS_U in _class_names(partitioner)
         ]
         self.seams: list[ArmSeam] = []
         self._surveys: list[ArmSurvey] = []
@@ -87,7 +87,7 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
                 arm_seam.ArmSeam(partitioners[i], self._search(i)) for i in self._with_seam
             ]
         # What suits one device must not take an op from another.
-        targets = set(self._targets or [settings.target or _NO_DELEGATE])
+        targets = set(self._targets or [settings.target or NO_DELEGATE])
         target = targets.pop() if len(targets) == 1 else settings.target
         options = settings._replace(target=target)
         if self.seams:

@@ -1,5 +1,6 @@
 """Running a `.pte` in ExecuTorch's runtime: its outputs, its speed, and where its time goes."""
 
+import itertools
 import math
 import re
 import tempfile
@@ -14,7 +15,8 @@ from executorch.exir._serialize._program import deserialize_pte_binary
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from executorch.runtime import Runtime
 
-_PROFILED_RUNS = 3
+_LEAST_RUNS = 3
+_PROFILED_RUNS = 6
 _OUTSIDE = re.compile(r"native_call_(\w+)")
 _NUMBERED = re.compile(r" #\d+$")
 
@@ -65,17 +67,23 @@ def use_one_thread() -> None:
     _unsafe_reset_threadpool(1)
 
 
-def least_seconds(programs: Sequence[Loaded], runs: int, seconds: float) -> list[float]:
-    """Each one's least CPU time, of so many runs or as many as fit. They take turns."""
+def least_seconds(programs: Sequence[Loaded], seconds: float) -> list[float]:
+    """Each one's least CPU time. They take turns for so long, and for three runs at least."""
     least, deadline = [math.inf] * len(programs), time.monotonic() + seconds
-    for _ in range(runs):
+    for turn in itertools.count(1):
         for index, program in enumerate(programs):
             start = time.thread_time()
             program.run()
             least[index] = min(least[index], time.thread_time() - start)
-        if time.monotonic() > deadline:
+        if turn >= _LEAST_RUNS and time.monotonic() > deadline:
             break
     return least
+
+
+def inside_and_outside(ops: Sequence[OpTime]) -> tuple[float, float]:
+    """The seconds in a delegate's ops, and in ExecuTorch's own kernels."""
+    inside = math.fsum([op.seconds for op in ops if op.is_delegated])
+    return inside, math.fsum([op.seconds for op in ops if not op.is_delegated])
 
 
 def _op_times(events: Sequence[Any]) -> list[OpTime]:

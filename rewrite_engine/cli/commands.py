@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import math
 import sys
 from collections.abc import Collection, Iterator
 from importlib.machinery import ModuleSpec
@@ -144,6 +145,40 @@ def optimize(
     else:
         verdict = "both models agree; " if verify else ""
         show(f"{result.report}\n\n{verdict}wrote {', '.join(map(str, contents))}")
+
+
+@app.command()
+def bench(
+    model: Model,
+    target: Annotated[
+        str, typer.Option(metavar="NAME_OR_FILE", help="xnnpack, portable or an Ethos-U.")
+    ] = "xnnpack",
+    rules: Rules = None,
+    imports: Imports = None,
+    seconds: Annotated[float, typer.Option(metavar="N", help="How long to time the two.")] = 5.0,
+) -> None:
+    """Lower a model for ExecuTorch with and without rewriting, and measure both."""
+    with working("Starting", is_long=True) as step:
+        if not 0 <= seconds < math.inf:
+            raise OptionError(f"--seconds must be a finite number, 0 or more: got {seconds}")
+        _import_all(imports)
+        from rewrite_engine.api import rule_sets
+        from rewrite_engine.frontends.pytorch.models.archive import load_archive
+
+        rule_sets.rule_set([rule_sets.target_file(target), *(rules or ())])
+        try:
+            from rewrite_engine.frontends.executorch import bench as measuring
+        except ModuleNotFoundError as error:
+            raise OptionError(f"bench needs the `executorch` extra: {error}") from error
+        step(f"Reading {model}")
+        program = load_archive(model).program
+        try:
+            comparison = measuring.bench(program, target, rules or None, seconds, step)
+        except ModelError as error:
+            raise ModelError(f"{model}: {error}") from error
+    show(comparison.text)
+    if not comparison.is_right:
+        raise typer.Exit(1)
 
 
 @app.command()

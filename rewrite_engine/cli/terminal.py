@@ -62,10 +62,13 @@ def _fail_to_answer(reason: str) -> NoReturn:
 
 
 @contextlib.contextmanager
-def working(first_step: str) -> Iterator[Callable[[str], None]]:
-    """Surrounds a command's work, and gives a function that announces its next step."""
+def working(first_step: str, *, is_long: bool = False) -> Iterator[Callable[[str], None]]:
+    """Surrounds a command's work, and gives a function that announces its next step.
+
+    Steps are shown on a terminal, and those of long work in a log too.
+    """
     try:
-        with _in_working_folder(), _progress() as step, _stdout_to_stderr():
+        with _in_working_folder(), _progress(is_long) as step, _stdout_to_stderr():
             step(first_step)
             yield step
     except (RewriteError, OSError) as error:
@@ -95,9 +98,9 @@ def _require_working_folder() -> None:
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
+def _progress(is_long: bool) -> Iterator[Callable[[str], None]]:
     if not sys.stderr.isatty():
-        yield lambda _: None
+        yield lambda step: show(step, is_error=True) if is_long else None
         return
     console = Console(file=sys.stderr)
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()

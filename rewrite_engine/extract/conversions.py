@@ -167,7 +167,8 @@ class Conversions:
         return None if missing else steps
 
     def _chain(self, value: int, source: int, target: int) -> Chain | None:
-        if not self._is_priced(value):
+        # A layout that an earlier chain only passed through has no place among the shortest ones.
+        if not self._is_priced(value) or source >= self.problem.named_count:
             return self._direct(source, target)
         places, prices, hops = self._shortest_chains(value)
         if prices[places[source], places[target]] == math.inf:

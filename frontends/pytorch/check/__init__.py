@@ -15,14 +15,16 @@ from torch.utils._pytree import tree_leaves
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import Value
 from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.patterns import Call, walk
 from rewrite_engine.language.query import Query, compile_rule
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.report.verdicts import Verdict
+from rewrite_engine.rules.core.properties import assume_finite
 
 from ..ops import fakes
 from ..ops.dialect import TorchDialect, target_of
 from . import extremes, running
-from .extremes import KINDS, ORDINARY, Trial, ValueKind
+from .extremes import INFINITIES, KINDS, NANS, ORDINARY, Trial, ValueKind
 from .instances import Instance, InstanceFinder
 from .judging import Problem, Sides
 
@@ -205,9 +207,12 @@ class RuleChecker:
 
 
 def _kinds_for(variant: _Variant, instance: Instance) -> Sequence[ValueKind]:
+    calls = [part for part in walk(variant.finder.query.rule.when) if isinstance(part, Call)]
+    is_finite = any(call.function is assume_finite for call in calls)
+    kinds = [kind for kind in KINDS if not (is_finite and kind in (INFINITIES, NANS))]
     values = [value for term in instance.terms.values() for value in (*term.operands, term)]
     if any(value.dtype == "float16" for value in values):
-        return [*KINDS, *[kind for kind in KINDS if kind.tests_range] * (_ROUNDS_IN_HALF - 1)]
+        return [*kinds, *[kind for kind in kinds if kind.tests_range] * (_ROUNDS_IN_HALF - 1)]
     if variant.passed < _THOROUGH_INSTANCES:
-        return KINDS
-    return variant.random.sample(KINDS, _KINDS_PER_INSTANCE)
+        return kinds
+    return variant.random.sample(kinds, _KINDS_PER_INSTANCE)

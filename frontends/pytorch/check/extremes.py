@@ -94,12 +94,13 @@ class _Filler:
 
 ORDINARY = ValueKind("ordinary values", lambda _, leaf: leaf.data, has_gradients=True)
 INFINITIES = ValueKind("infinities", _Filler.infinities)
+NANS = ValueKind("NaN", _Filler.nans)
 KINDS = (
     ORDINARY,
     ValueKind("ties", _Filler.ties, has_gradients=True, takes_integers=True),
     ValueKind("zeros", _Filler.zeros, has_gradients=True, takes_integers=True),
     INFINITIES,
-    ValueKind("NaN", _Filler.nans),
+    NANS,
     ValueKind("large values", _Filler.large, tests_range=True),
     ValueKind("values near the type's limit", _Filler.largest, tests_range=True),
     ValueKind("large values that cancel", _Filler.cancelling, tests_range=True),

@@ -17,9 +17,11 @@ _QUANTIZED = 2e-2
 def least_tolerance(graph: Graph) -> float:
     """An output is no more precise than the coarsest value that is computed on the way."""
     computed = [node for node in graph.nodes if node.inputs and not node.type.constant]
-    tolerances = [TOLERANCES.get(node.type.dtype, 0.0) for node in computed]
-    tolerances += [_QUANTIZED for node in computed if "::quantize_" in f"::{node.op.name}"]
-    return max(tolerances, default=0.0)
+    return max([tolerance_of(node.op.name, node.type.dtype) for node in computed], default=0.0)
+
+
+def tolerance_of(op: str, dtype: str) -> float:
+    return max(TOLERANCES.get(dtype, 0.0), _QUANTIZED * ("::quantize_" in f"::{op}"))
 
 
 def difference(expected: Any, found: Any, least: float) -> str | None:
