@@ -12,7 +12,9 @@ FOLDER = Path(__file__).parent
 PRELUDE = [FOLDER / "aten" / f"{name}.rules" for name in ("ops", "costs", "strides")]
 """Declarations that hold whichever rules are chosen."""
 
-SETS = {name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul", "fusion", "finite")}
+SETS = {
+    name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul", "fusion", "finite")
+}
 
 BOUNDARY = FOLDER / "core" / "boundary.rules"
 

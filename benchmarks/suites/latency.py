@@ -81,7 +81,9 @@ def _faults(found: dict[str, Any]) -> list[str]:
         return [fault]
     limits = {"seconds": _NOISE, "pte": _GROWTH, "arena": _GROWTH}
     ratios = {figure: _ratio(found, figure) for figure in limits}
-    return [f"{ratio:.2f} times the {name}" for name, ratio in ratios.items() if ratio > limits[name]]
+    return [
+        f"{ratio:.2f} times the {name}" for name, ratio in ratios.items() if ratio > limits[name]
+    ]
 
 
 def _cells(found: dict[str, Any]) -> list[str]:

@@ -207,7 +207,7 @@ class RuleChecker:
 
 
 def _kinds_for(variant: _Variant, instance: Instance) -> Sequence[ValueKind]:
-    calls = [part for part in walk(variant.finder.query.rule.when) if isinstance(part, Call)]
+    calls = [part for part in walk(variant.finder.query.rule.clauses) if isinstance(part, Call)]
     is_finite = any(call.function is assume_finite for call in calls)
     kinds = [kind for kind in KINDS if not (is_finite and kind in (INFINITIES, NANS))]
     values = [value for term in instance.terms.values() for value in (*term.operands, term)]

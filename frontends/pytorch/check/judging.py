@@ -90,7 +90,7 @@ class Sides:
         try:
             exact = exact_right = self._exact(self._left, inputs)
             shaken = [self._exact(self._left, inputs, self._shake) for _ in range(_SHAKEN_RUNS)]
-            may_overflow = self._overflows_in_some_order(inputs)
+            may_overflow = self._overflows_in_some_order(inputs) or self._overflows_inside(inputs)
         except IllTyped:
             # With no float64 kernel to ask, only a lost number or another integer is telling.
             pairs = zip(left, right, strict=True)
@@ -104,6 +104,10 @@ class Sides:
             wrong = _differs(truth, exact_right[index], _LEAST_TOLERANCE, noise=noise)
             was_right = ~_differs(truth, left[index], self._tolerance)
             is_lost = _differs(truth, right[index], self._tolerance, noise=noise)
+            if right[index].is_floating_point():
+                # Within rounding of the type's limit, a result may round to infinity.
+                most = torch.finfo(right[index].dtype).max * (1 - self._tolerance)
+                is_lost &= (truth.abs() < most) | (right[index] != truth * torch.inf)
             faults.append(is_stable.all(0) & (wrong | (was_right & is_lost & (not may_overflow))))
         return faults
 
@@ -124,6 +128,18 @@ class Sides:
 
         self._exact(self._left, inputs, without_signs)
         return max(sizes) > extremes.SINGLE.max
+
+    def _overflows_inside(self, inputs: Inputs) -> bool:
+        """A norm squares out of sight, and is then right only where a huge bias drowns the rest."""
+        for leaf, data in inputs.items():
+            alone = {leaf: data}
+            if largest(data) ** 2 > extremes.SINGLE.max and not self._overflows_in_some_order(
+                alone
+            ):
+                exact, found = self._exact(self._left, alone), self._run(self._left, alone)
+                if _any(_apart(exact, found, self._tolerance, is_strict=False)):
+                    return True
+        return False
 
     def _gradients(self, inputs: Inputs) -> Problem | None:
         leaves = [

@@ -16,13 +16,14 @@ from . import provenance
 from .builder import Builder
 
 
-def with_plain_views(graph: Graph, lowered: Lowered) -> Graph:
+def with_respelled_marked(graph: Graph, lowered: Lowered) -> Graph:
     """The graph, with the nodes marked as new that the target wants written anew."""
     rules = lowered.dialect.rules
-    if not (lowered.is_edge and rules.target.plain_views):
+    if not lowered.is_edge:
         return graph
-    marked = {index for index, node in enumerate(graph.nodes) if _is_odd_view(node, lowered)}
-    marked.update(misread(graph, Context(rules, lowered.dialect)))
+    marked = set(misread(graph, Context(rules, lowered.dialect)))
+    if rules.target.plain_views:
+        marked.update(i for i, node in enumerate(graph.nodes) if _is_odd_view(node, lowered))
     nodes = [
         replace(node, rules=node.rules or ("",))
         if index in marked and node.op.variant != OPAQUE

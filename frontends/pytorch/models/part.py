@@ -13,7 +13,7 @@ from rewrite_engine.report.summary import Report
 
 from ..emit.builder import Objection
 from ..emit.census import count
-from ..emit.delegates import with_plain_views
+from ..emit.delegates import with_respelled_marked
 from ..emit.emitting import Emitted, emit
 from ..emit.folding import Folding, fold
 from ..emit.modules import assemble, with_attributes
@@ -53,7 +53,7 @@ class FxPart:
         lowered, boundary, nodes = self.lowered, self.boundary, self.annotated.nodes
         is_all_held = nodes[-1] in self._held
         if not is_all_held:
-            graph = with_plain_views(graph, lowered)
+            graph = with_respelled_marked(graph, lowered)
             folding = fold(graph, lowered) if boundary.folds_constants else Folding()
             self.graph = graph
             self.emitted = emit(graph, lowered, boundary, folding, cost_before - cost_after)

@@ -131,6 +131,9 @@ def _assemble(
     taken = {".".join(parts[: end + 1]) for parts in names for end in range(len(parts))}
     for constant in emitted.constants:
         spec = specs[constant.source] if constant.source else _OF_NO_WEIGHT
+        if spec.kind == InputKind.CONSTANT_TENSOR and part.lowered.dialect.can_fold:
+            # ExecuTorch fails on a plain constant that one partition reads twice and another once.
+            spec = dataclasses.replace(spec, kind=InputKind.BUFFER, persistent=False)
         target = f"{spec.target}{constant.suffix}"
         while target in taken:
             target += "_"

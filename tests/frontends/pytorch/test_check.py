@@ -31,7 +31,7 @@ def written(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("name", ["layout", "matmul", "fusion"])
+@pytest.mark.parametrize("name", ["layout", "matmul", "fusion", "finite"])
 def test_every_built_in_rule_is_instantiated_and_sound(name):
     report = check(name, instances=25)
     assert report.ok, str(report)
