@@ -154,7 +154,9 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
             after = self._delegation(answer.exported_program) if answer.modified else stock
             (report,) = rewrite.reports
             if self._is_priced and report.target:
-                is_kept = after.is_foreseen(report.target.after, stock)
+                # Only the whole graph tells which transposes the delegate adds.
+                is_cheaper = report.target.after.cost <= report.target.before.cost
+                is_kept = is_cheaper and after.is_foreseen(report.target.after, stock)
             else:
                 is_kept = after.is_no_worse(stock) and (is_asked or not stock.is_no_worse(after))
             if is_kept or not self._partitioners:

@@ -148,6 +148,10 @@ class Conversions:
         had, steps = dict.fromkeys(made), []
         orders = {self.problem.layouts[layout][0] for layout in had}
         missing = [layout for layout in wanted if layout not in had]
+        for layout in missing:
+            # It may come by way of a layout that nothing else reads.
+            if (source := via.get(layout, layout)) not in had and source not in missing:
+                missing.append(source)
         permutes = len({self.problem.layouts[layout][0] for layout in missing} - orders)
         while missing:
             pairs = [(s, t) for t in missing for s in had if via.get(t, s) == s]

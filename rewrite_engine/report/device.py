@@ -129,7 +129,7 @@ def _figures(graph: Graph, cost: CostModel) -> DeviceFigures:
 
 def _transpose(type: Type) -> Signature:
     """The one that puts a value's channels last."""
-    image = Value((type.items or [type])[0])
+    image = Value((type.items or [type])[0]._replace(sealed=False))
     op = unary_op("permute", "dims", order := (0, *range(2, image.rank), 1)[: image.rank])
     return Signature(op, (image.type,), image.type.with_shape(permuted(image.shape, order)))
 

@@ -3,6 +3,7 @@
 Prices steer the search to such a graph. This is what holds whatever the prices are.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 
@@ -130,7 +131,12 @@ class _Review:
 
     def _object(self, reason: str, nodes: list[fx.Node]) -> None:
         """Ops are held first: beside a held quantise, a conversion can get no group of its own."""
-        self.builder.object(reason, [n for n in nodes if not self.old.is_bound(n)], nodes)
+        ops = [node for node in nodes if not self.old.is_bound(node)]
+        self.builder.object(reason, ops, nodes, self._on_integers)
+
+    @functools.cached_property
+    def _on_integers(self) -> list[fx.Node]:
+        return [node for node in self.old.members("computes_on_integers") if self.old.is_whole(node)]
 
 
 def _dequantised(op: fx.Node, groups: Groups) -> int:

@@ -24,7 +24,7 @@ from ..lower.propagate import needs_running
 from ..ops.calls import Annotated, attribute
 
 _HAS_BODIES = CONTROL_FLOW | {"wrap_with_set_grad_enabled"}
-_ATTEMPTS = 5
+_ATTEMPTS = 6
 """The last one holds every node."""
 
 
@@ -63,6 +63,9 @@ class FxPart:
         if is_all_held or not (objections := self.emitted.objections):
             return True
         self._attempts += 1
+        if self._attempts == _ATTEMPTS - 2:
+            # Each search may find another place for the same fault, so the last has the widest cure.
+            objections = [Objection(reason, remedies[-1:]) for reason, remedies in objections]
         more = _to_hold(objections, lowered.held) if self._attempts < _ATTEMPTS - 1 else {}
         self._held = (more or dict.fromkeys(nodes, objections[0].reason)) | self._held
         return False
