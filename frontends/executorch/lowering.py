@@ -1,6 +1,7 @@
 """`rewrite_and_lower`: ExecuTorch's lowering, with the engine wherever it can help."""
 
 import contextlib
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,12 +11,14 @@ from executorch.exir.program._program import _transform_with_pass_manager
 from torch.export import ExportedProgram
 
 from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules
-from rewrite_engine.errors import ModelError, OptionError
+from rewrite_engine.errors import ModelError, OptionError, first_line
 from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.limits import Limits
 
 from .method import Method, Settings
 from .rewrite_pass import OnlyMethodPass, RewritePass
+
+_log = logging.getLogger("rewrite_engine")
 
 
 def rewrite_and_lower(
@@ -64,17 +67,28 @@ def rewrite_and_lower(
                     method.partitioners(surveys),
                     compile_config=compile_config,
                 )
-    with contextlib.ExitStack() as stack:
-        for seam in [seam for method in methods.values() for seam in method.seams]:
-            stack.enter_context(seam.installed())
-        lowered = to_edge_transform_and_lower(
-            programs,
-            {name: [*passes[name], method] for name, method in methods.items()},
-            {name: method.partitioners(method.seams) for name, method in methods.items()},
-            constant_methods,
-            compile_config,
-            generate_etrecord,
-        )
+
+    def lower() -> Any:
+        with contextlib.ExitStack() as stack:
+            for seam in [seam for method in methods.values() for seam in method.seams]:
+                stack.enter_context(seam.installed())
+            return to_edge_transform_and_lower(
+                programs,
+                {name: [*passes[name], method] for name, method in methods.items()},
+                {name: method.partitioners(method.seams) for name, method in methods.items()},
+                constant_methods,
+                compile_config,
+                generate_etrecord,
+            )
+
+    try:
+        lowered = lower()
+    except Exception as error:
+        # A back end may fail on ops that its partitioner took.
+        if not any([method.withdraw() for method in methods.values()]):
+            raise
+        lowered = lower()
+        _log.warning("the rewrite is not used, since lowering it fails: %s", first_line(error))
     lowered.rewrite_reports = {
         name: method.report(lowered.exported_program(name)) for name, method in methods.items()
     }

@@ -100,7 +100,7 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         if self._is_priced:
             # A partitioner may have been set up to take less than its target knows of.
             self._rewrites.append(rewriter(**options._replace(target=None)._asdict()))
-        self._report = Report()
+        self._report, self._is_changed = Report(), False
         self._stock: delegation.Delegation | None = None
 
     def _search(self, index: int, is_freed: bool = False) -> Callable[[], Pipeline]:
@@ -141,7 +141,15 @@ class Method(ExportedProgramPassBase):  # type: ignore[misc]
         report = self._report
         report.input_orders = inputs | report.input_orders
         report.output_orders = outputs | report.output_orders
-        return ExportedProgramPassResult(result, result is not program)
+        self._is_changed = result is not program
+        return ExportedProgramPassResult(result, self._is_changed)
+
+    def withdraw(self) -> bool:
+        """From now on it leaves the program alone. False if it did, or if a seam has had a say."""
+        if not self._is_changed or self.seams:
+            return False
+        self._rewrites, self._report = [], self._report.declined()
+        return True
 
     def _rewritten(
         self, program: ExportedProgram, stock: delegation.Delegation

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 import torch
-from edge_cases import nchw, nhwc
+from edge_cases import Model, nchw, nhwc
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
@@ -101,6 +101,17 @@ def test_a_result_that_the_partitioner_takes_less_of_is_not_used(tmp_path):
     report = lowered.rewrite_reports["forward"]
     assert report.target.after.ops_off_device == 0
     assert report.rules["r"].outcome == "matched, not chosen"
+
+
+def test_a_result_that_the_back_end_fails_on_is_not_used(tmp_path, caplog):
+    # XNNPACK's partitioner takes a pool of three axes, and its compiler does not.
+    rules = tmp_path / "pool.rules"
+    rules.write_text("replace r: erf(x) => avg_pool2d(x, [1, 1], [1, 1], [0, 0], False, False)")
+    program = torch.export.export(Model(lambda _, x: x.erf()), (X[0],))
+    lowered = rewrite_and_lower(program, partitioner=[XnnpackPartitioner()], rules=[rules])
+    assert lowered.rewrite_reports["forward"].rules["r"].outcome == "matched, not chosen"
+    assert "erf" in str(lowered.exported_program().graph)
+    assert lines(caplog)[0].startswith("the rewrite is not used, since lowering it fails")
 
 
 def test_freed_layouts_are_in_the_report():

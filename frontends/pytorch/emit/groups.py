@@ -136,7 +136,9 @@ class _Review:
 
     @functools.cached_property
     def _on_integers(self) -> list[fx.Node]:
-        return [node for node in self.old.members("computes_on_integers") if self.old.is_whole(node)]
+        return [
+            node for node in self.old.members("computes_on_integers") if self.old.is_whole(node)
+        ]
 
 
 def _dequantised(op: fx.Node, groups: Groups) -> int:
