@@ -95,7 +95,8 @@ def _failing_as(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         # A pass manager buries a pass's error under its own.
-        cause = error.__cause__ if type(error) is Exception and error.__cause__ else error
+        inner = error.__cause__
+        cause = inner if type(error) is Exception and isinstance(inner, Exception) else error
         if isinstance(cause, RewriteError):
             raise cause from None
         raise ModelError(f"{what}: {first_line(cause)}") from error

@@ -85,7 +85,7 @@ def rewrite_and_lower(
         lowered = lower()
     except Exception as error:
         # A back end may fail on ops that its partitioner took.
-        if not any([method.withdraw() for method in methods.values()]):
+        if not [method for method in methods.values() if method.withdraw()]:
             raise
         lowered = lower()
         _log.warning("the rewrite is not used, since lowering it fails: %s", first_line(error))

@@ -1,7 +1,7 @@
 """The values that a delegate holds with their channels last, and the transposes that this takes.
 
-A target's families say which ops put an image's channels last, and which put them back. Any other op
-follows its operands if it can: they must all be images, and no weight.
+A target's families say which ops put an image's channels last, and which put them back. Any other
+op follows its operands if it can: they must all be images, and no weight.
 """
 
 from collections.abc import Mapping

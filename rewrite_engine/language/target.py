@@ -33,7 +33,7 @@ class Target:
     boundary: float = _option(0.0)
     """and so much more for leaving the device and coming back."""
     growth: float = _option(0.0)
-    """Above 0, all work on constants is done ahead, while the weights grow by this share at most."""
+    """Above 0, all work on constants is done ahead. The weights grow by this share at most."""
     plain_views: bool = False
     """Whether each view of an edge graph is written as `view_copy`, however it was spelled."""
     partitioner: str = ""

@@ -19,7 +19,7 @@ COUNT = max(int(os.environ.get("FUZZ_EXAMPLES", "100")) // 100, 1)
 
 
 def layers(r, shape):
-    """Makers of a module or a function. One that does not fit the shape fails, and is passed over."""
+    """Makers of a module or a function. One that does not fit the shape is passed over."""
     rank, c = len(shape), shape[min(1, len(shape) - 1)]
     d, order = r.randrange(-rank, rank), r.sample(range(rank), rank)
     axes, keeps, k = order[: r.randint(1, 2)], r.random() < 0.7, r.randint(1, 3)

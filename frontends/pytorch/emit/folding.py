@@ -27,7 +27,7 @@ class Folding:
     recipes: dict[int, str] = field(default_factory=dict)
     """For each of them, what tells it from anything else that its weight could be folded to."""
     leaves: dict[int, int | None] = field(default_factory=dict)
-    """For each node that could be folded, the stored constant that it chiefly comes from, if any."""
+    """For each node that could be folded, the largest stored constant behind it, if any."""
     skipped: set[int] = field(default_factory=set)
     """Nodes that only folded nodes read."""
 

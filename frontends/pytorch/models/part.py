@@ -64,7 +64,7 @@ class FxPart:
             return True
         self._attempts += 1
         if self._attempts == _ATTEMPTS - 2:
-            # Each search may find another place for the same fault, so the last has the widest cure.
+            # Each search may make the same fault elsewhere, so the last one has the widest cure.
             objections = [Objection(reason, remedies[-1:]) for reason, remedies in objections]
         more = _to_hold(objections, lowered.held) if self._attempts < _ATTEMPTS - 1 else {}
         self._held = (more or dict.fromkeys(nodes, objections[0].reason)) | self._held

@@ -138,7 +138,8 @@ def _assemble(
         while target in taken:
             target += "_"
         taken.add(target)
-        store_of(spec)[target] = like_source(constant, constant.source and stored[constant.source])
+        weight = stored[constant.source] if constant.source else None
+        store_of(spec)[target] = like_source(constant, weight)
         argument = TensorArgument(constant.node.name)
         new_specs[constant.node] = dataclasses.replace(spec, arg=argument, target=target)
     for old in emitted.dropped:
