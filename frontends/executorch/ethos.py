@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 
 from rewrite_engine.api.optimizing import run
 from rewrite_engine.frontend import Options, Orders
+from rewrite_engine.limits import StopReason
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report.device import DeviceFigures
 from rewrite_engine.report.summary import Report
@@ -79,7 +80,8 @@ def _rounds(
         result = run(frontend, new_pipeline())
         program, report = result.model, report.then(result.report) if report else result.report
         yield program if frontend.is_changed else None, report
-        if not frontend.is_changed:
+        # The next e-graph would be larger still.
+        if not frontend.is_changed or report.stop_reason is StopReason.TIME_LIMIT:
             return
 
 

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("rewrite_engine")
 NO_DELEGATE = "portable"
 ETHOS_U = "EthosUPartitioner"
-_INSIDE_ARM = Limits(seconds=600)
-"""Asking Vela takes time, and Arm's own passes take minutes over a large model."""
+_INSIDE_ARM = Limits(seconds=180)
+"""Asking Vela takes time. More is seldom of use: what is not solved by then is far from it."""
 
 
 class Settings(NamedTuple):
