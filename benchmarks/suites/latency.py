@@ -64,8 +64,9 @@ def measure(name: str, target: str, seconds: float) -> dict[str, Any]:
     found = {"wrong": wrong, "route": route, "times": times, "lowering": lowering}
     found["optimizing"] = sum(report.seconds.values())
     found["partitions"] = report.target.before.partitions, report.target.after.partitions
-    for side, key in (("baseline", route), ("ours", "ours")):
-        ops = loaded[key].profile(seconds) if target == "xnnpack" else []
+    pair = [loaded[route], loaded["ours"]]
+    profiles = running.profiles(pair, seconds) if target == "xnnpack" else [[], []]
+    for side, key, ops in zip(("baseline", "ours"), (route, "ours"), profiles, strict=True):
         inside, outside = running.inside_and_outside(ops)
         found[side] = {"seconds": times[key], "inside": inside, "outside": outside, "ops": ops}
         found[side] |= {"pte": len(files[key]), "arena": loaded[key].arena}

@@ -71,7 +71,7 @@ def bench(
     step("Timing both")
     times = running.least_seconds([before.loaded, after.loaded], seconds)
     step("Profiling both")
-    profiles = [side.loaded.profile(seconds / 2) for side in (before, after)]
+    profiles = running.profiles([before.loaded, after.loaded], seconds)
     lines = [*_figures((before, after), times, profiles), "", *_dearest(profiles[1]), ""]
     lines.append(f"{times[0] / times[1]:.2f} times as fast on one thread; {verdict.text}")
     return verdict._replace(text="\n".join(lines))

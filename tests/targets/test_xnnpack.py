@@ -15,7 +15,7 @@ from torch.export import Dim
 from benchmarks.models.edge import quantize
 from rewrite_engine import check, optimize
 from rewrite_engine.frontends.executorch import RewritePass, rewrite_and_lower
-from rewrite_engine.frontends.executorch.running import Loaded
+from rewrite_engine.frontends.executorch.running import Loaded, profiles
 
 X = torch.randn(2, 16, 24, 20, generator=torch.Generator().manual_seed(0))
 LOWEST = torch.finfo(torch.float32).min
@@ -205,8 +205,8 @@ def test_a_quantised_model_keeps_its_groups_and_loses_its_norm():
     assert left_outside(sides[1].rewrite_reports["forward"]) == {}
     stock, ours = [Loaded(side.to_executorch().buffer, [X]) for side in sides]
     torch.testing.assert_close(ours.run(), stock.run(), rtol=0, atol=5e-3)
-    on_integers = [sum(op.calls for op in s.profile(0) if "QC8" in op.name) for s in (stock, ours)]
-    assert on_integers == [3, 3]
+    for ops_run in profiles([stock, ours], 0):
+        assert sum(op.calls for op in ops_run if "QC8" in op.name) == 3
 
 
 def test_portable_kernels_get_a_shuffle_as_whole_rows():

@@ -13,7 +13,7 @@ from torch import nn
 
 from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.executorch import RewritePass, delegation, rewrite_and_lower
-from rewrite_engine.frontends.executorch.running import Loaded
+from rewrite_engine.frontends.executorch.running import Loaded, profiles
 
 CONFIG = EdgeCompileConfig(_check_ir_validity=False, preserve_ops=[torch.ops.aten.linear.default])
 X = torch.randn(2, 4, 6, 8)
@@ -111,6 +111,6 @@ def test_the_report_counts_the_transposes_that_the_delegate_runs(function):
     program = torch.export.export(Model(function, **parts).eval(), (X,))
     lowered = rewrite_and_lower(program, partitioner=[XnnpackPartitioner()])
     report = lowered.rewrite_reports["forward"]
-    ops = Loaded(lowered.to_executorch().buffer, [X]).profile(0)
+    (ops,) = profiles([Loaded(lowered.to_executorch().buffer, [X])], 0)
     run = sum(op.calls for op in ops if op.name.startswith(("Transpose", "permute")))
     assert run == report.after.permutes + report.target.after.added_transposes > 0
