@@ -13,8 +13,10 @@ from graphs import captured, op_names, optimized
 from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, Var, optimize
 from rewrite_engine.extract import choices, elimination, ilp, program
+from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.extract.extraction import extract
+from rewrite_engine.extract.problem import Problem
 from rewrite_engine.ir.terms import DType, Graph, Node, Op, Signature, Type
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.rule import RuleSet
@@ -188,6 +190,28 @@ def test_a_forbidden_permute_is_made_in_two_steps_through_a_layout_at_hand(metho
     assert optimized(function, x).report.after.permutes == 1
     report = optimized(function, x, cost=cost).report
     assert (report.after.permutes, report.forbidden) == (2, [])
+
+
+def test_a_priced_value_is_converted_to_two_layouts_by_new_spellings():
+    def shuffled(x, order):
+        y = x.view(2, 3, 20).permute(2, 0, 1).reshape(4, 5, 6)
+        return y.permute(order).reshape(12, 10).tril()
+
+    def function(x):
+        return shuffled(x, (1, 0, 2)), shuffled(x, (2, 1, 0))
+
+    report = optimized(function, torch.randn(6, 20), cost=lambda term: None).report
+    assert report.optimal and report.after.permutes == 2
+
+
+def test_a_conversion_may_come_by_way_of_a_layout_that_nothing_reads():
+    result = optimized(lambda x: x.t().reshape(2, 10).tril(), torch.randn(4, 5))
+    egraph = result._pipeline.egraphs[0]
+    problem = Problem(egraph, egraph.cost, ("permute", "view"), 6)
+    x, transposed, viewed = list(dict.fromkeys(option.layout for option in problem.given))[:3]
+    via = {viewed: transposed, transposed: x}
+    steps = Conversions(problem).route(problem.value[x], [x], [viewed], via)
+    assert [step.layout for step in steps] == [transposed, viewed]
 
 
 def test_an_estimate_that_proves_too_low_is_corrected(tmp_path, method):
