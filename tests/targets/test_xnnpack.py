@@ -191,9 +191,9 @@ def test_a_partitioner_that_takes_less_gets_no_more_ops_to_leave():
     assert left_outside(report) == {"native_layer_norm": 1}
 
 
-def test_a_quantised_model_keeps_its_groups_and_loses_its_norm():
+def test_a_quantised_model_keeps_its_groups_and_its_bits():
     def block(m, x):
-        return m.b(F.gelu(m.a(m.norm(nhwc(m.conv(x))))))
+        return m.b(F.gelu(m.a(m.norm(nhwc(m.conv(x)))))).split(8, -1)[1]
 
     parts = {"conv": nn.Conv2d(16, 64, 3), "norm": nn.LayerNorm(64)}
     model = quantize(Model(block, a=nn.Linear(64, 32), b=nn.Linear(32, 16), **parts).eval(), (X,))
@@ -202,9 +202,9 @@ def test_a_quantised_model_keeps_its_groups_and_loses_its_norm():
         lower(program, partitioner=[XnnpackPartitioner()])
         for lower in (to_edge_transform_and_lower, rewrite_and_lower)
     ]
-    assert left_outside(sides[1].rewrite_reports["forward"]) == {}
+    assert left_outside(sides[1].rewrite_reports["forward"]) == {"native_layer_norm": 1}
     stock, ours = [Loaded(side.to_executorch().buffer, [X]) for side in sides]
-    torch.testing.assert_close(ours.run(), stock.run(), rtol=0, atol=5e-3)
+    torch.testing.assert_close(ours.run(), stock.run(), rtol=0, atol=0)
     for ops_run in profiles([stock, ours], 0):
         assert sum(op.calls for op in ops_run if "QC8" in op.name) == 3
 
