@@ -19,7 +19,8 @@ _FIVE = ("mobilenet_v3_small", "shufflenet_v2_x0_5", "convnext_tiny", "swin_t", 
 _GROUPS = {
     "five": _FIVE,
     "attention": [n for n in sweep.CONVOLUTIONAL | sweep.SEQUENTIAL if n in models.ATTENTION],
-    "int8": [name + models.INT8 for name in _FIVE],
+    # Stock ExecuTorch cannot load its own int8 Swin.
+    "int8": [name + models.INT8 for name in _FIVE if name != "swin_t"],
     "others": [name for name in sweep.CONVOLUTIONAL if name not in models.ATTENTION],
 }
 _BY_DEFAULT = {"xnnpack": ("five", "attention", "int8"), "portable": ("five",)}
