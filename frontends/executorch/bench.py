@@ -16,6 +16,7 @@ from rewrite_engine.errors import ModelError, OptionError, RewriteError, first_l
 from rewrite_engine.language.target import Target
 
 from ..pytorch.ops.calls import tensors_in
+from ..pytorch.ops.schemas import DTYPES
 from ..pytorch.verify.values import difference, tolerance_of
 from . import delegation, running
 from .lowering import rewrite_and_lower
@@ -115,7 +116,7 @@ def _verdict(program: ExportedProgram, stock: list[Any], ours: list[Any]) -> Com
     """Where the two differ, PyTorch says which is right."""
     tolerance = max(
         [
-            tolerance_of(delegation.op_name(node), str(tensor.dtype).removeprefix("torch."))
+            tolerance_of(delegation.op_name(node), DTYPES[tensor.dtype])
             for node in program.graph.nodes
             if node.op == "call_function"
             for tensor in tensors_in(node.meta.get("val"))
