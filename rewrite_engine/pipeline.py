@@ -64,8 +64,8 @@ class Pipeline:
         with self.phase("lower"):
             lowered = part.lower(self.rules)
         graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
-        context = Context.continued(self.rules, lowered.dialect)
-        cost = CostModel(context, self.cost)
+        context = Context.continued(self.rules, lowered.dialect, self.cost is not None)
+        context.cost = cost = CostModel(context, self.cost)
         rank = min(self.limits.rank, self.rules.target.new_rank)
         for rules in self._passes():
             start, left = time.monotonic(), self._seconds_left()

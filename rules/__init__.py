@@ -3,7 +3,7 @@
 from pathlib import Path
 
 # Importing these registers their functions.
-from .aten import fusion, respelling  # noqa: F401
+from .aten import cuts, einsum, fusion, gathers, narrowing, respelling, twins  # noqa: F401
 from .core import lists, movement, properties, rearrangements, relations, shuffles  # noqa: F401
 from .targets import coreml, probes  # noqa: F401
 
@@ -13,7 +13,8 @@ PRELUDE = [FOLDER / "aten" / f"{name}.rules" for name in ("ops", "costs", "strid
 """Declarations that hold whichever rules are chosen."""
 
 SETS = {
-    name: FOLDER / "aten" / f"{name}.rules" for name in ("layout", "matmul", "fusion", "finite")
+    name: FOLDER / "aten" / f"{name}.rules"
+    for name in ("layout", "matmul", "kernels", "fusion", "finite")
 }
 
 BOUNDARY = FOLDER / "core" / "boundary.rules"

@@ -127,7 +127,7 @@ class _Choices:
                 [form.cost for form in problem.forms[problem.value[cheapest.operands[0]]]],
                 default=0,
             )
-        if forms[0].signature.type.constant or not self.conversions.is_cheaper(
+        if forms[0].signature.type.is_free or not self.conversions.is_cheaper(
             cost, number, layouts, layouts
         ):
             return 0

@@ -21,7 +21,6 @@ from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, then
 from rewrite_engine.layouts.spelling import (
     PERMUTE,
     permute_signature,
-    rearranges,
     spelled,
     spellings,
     view_signature,
@@ -60,8 +59,8 @@ class Conversions:
         self.priced: set[int] = set()
         self._given: dict[int, dict[int, Option]] = defaultdict(dict)
         """The graph's own, by the layout that they make and that they read."""
-        for option in problem.given if not problem.saturated.has_views else ():
-            if rearranges(option.signature.op) and option.layout != option.operands[0]:
+        for option in problem.given_conversions:
+            if option.layout != option.operands[0]:
                 self._given[option.layout].setdefault(option.operands[0], option)
         self._floors: dict[Hashable, tuple[float, float, float]] = {}
         self._chains: dict[tuple[int, int], Chain | None] = {}
@@ -72,16 +71,14 @@ class Conversions:
 
     def _type(self, value: int) -> Type:
         forms = self.problem.forms[value]
-        for form in forms:
-            if form.signature.type.constant:
-                return form.signature.type
-        return forms[0].signature.type
+        constants = [form.signature.type for form in forms if form.signature.type.constant]
+        return max(constants, key=lambda type: type.ahead, default=forms[0].signature.type)
 
     def _floor(self, value: int) -> tuple[float, float, float]:
         """The least that a permute of the value costs; the same with its bias; that of a view."""
         problem, type = self.problem, self._type(value)
         size = product(type.shape)
-        key = size, type.dtype, type.device, type.constant, type.sealed, problem.leaves.get(value)
+        key = size, type.dtype, type.device, type.is_free, type.sealed, problem.leaves.get(value)
         if key not in self._floors:
             sample = type.with_shape((size, 1))
             both = permute_signature(sample, (1, 0)), view_signature(sample, (size,))
@@ -234,6 +231,8 @@ class Conversions:
         key = self._type(value).with_shape(shape), m, wanted
         if key not in self._spelled:
             ways = [*spellings(*key), *self._detour(*key)]
+            if m.atoms and all(math.inf in map(problem.cost, steps) for steps in ways):
+                ways += self._stepwise(*key)
             self._spelled[key] = [[(s, problem.cost(s)) for s in steps] for steps in ways]
         ceiling = max(problem.ceiling(value), len(shape), len(wanted))
         for steps in self._spelled[key]:
@@ -263,15 +262,22 @@ class Conversions:
                 yield chain
 
     def _detour(self, source: Type, m: IndexMap, target: Shape) -> Iterable[list[Signature]]:
+        most = self.problem.cost.target.permutes
+        if most > 1 and m.atoms and not source.is_free:
+            yield spelled(source, self._detours_of(source).cheapest(m, most).steps, target)
+
+    def _stepwise(self, source: Type, m: IndexMap, target: Shape) -> Iterable[list[Signature]]:
+        if steps := self._detours_of(source).allowed(m):
+            yield spelled(source, steps, target)
+
+    def _detours_of(self, source: Type) -> Detours:
         cost = self.problem.cost
-        if cost.target.permutes == 1 or not m.atoms or source.constant:
-            return
         flat = source.with_shape((product(source.shape),))
         if flat not in self._detours:
             self._detours[flat] = Detours(
                 flat.shape[0], lambda shape, p: cost(permute_signature(flat.with_shape(shape), p))
             )
-        yield spelled(source, self._detours[flat].cheapest(m, cost.target.permutes).steps, target)
+        return self._detours[flat]
 
     def _map(self, start: int, end: int) -> IndexMap | None:
         """Two e-classes of a value are neighbours, or else mostly have an anchor in common."""

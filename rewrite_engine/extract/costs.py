@@ -112,7 +112,7 @@ class CostModel:
 
     def floor(self, conversion: Signature) -> float:
         """The least that a view, or a permute, of so many such elements can cost."""
-        if conversion.type.constant or not self.has_floors:
+        if conversion.type.is_free or not self.has_floors:
             return 0.0
         memo, key = self.context.memo, ("floor", conversion)
         if (cost := memo.get(key)) is None:
@@ -120,10 +120,10 @@ class CostModel:
         return float(cost)
 
     def __call__(self, signature: Signature) -> float:
-        if signature.type.constant or signature.op.variant == OPAQUE:
+        if signature.type.is_free or signature.op.variant == OPAQUE:
             return 0.0
         if (cost := self._known.get(signature)) is None:
-            memo, key = {} if self.custom is not None else self.context.memo, ("cost", signature)
+            memo, key = self.context.memo, ("cost", signature)
             if (cost := memo.get(key)) is None:
                 cost = memo[key] = self._price(signature)
             self._known[signature] = cost

@@ -7,7 +7,7 @@ from typing import Any
 from rewrite_engine.extract.choices import Solution
 from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.problem import NEW, Option, Problem
-from rewrite_engine.ir.terms import MOVED, RESHAPED, AxisNote, Graph, Node, Op
+from rewrite_engine.ir.terms import SEARCH_NOTES, AxisNote, Graph, Node, Op
 
 Plan = dict[int, Option]
 """For each layout that is computed, how. Operands come before their readers."""
@@ -112,5 +112,5 @@ def _origins(problem: Problem, chosen: Plan) -> dict[int, int]:
 
 def _own_notes(op: Op) -> tuple[Hashable, ...]:
     """Its name, and the notes that no rule adds or changes."""
-    notes = [n for n in op.notes if n not in (MOVED, RESHAPED) and type(n) is not AxisNote]
+    notes = [n for n in op.notes if n not in SEARCH_NOTES and type(n) is not AxisNote]
     return op.name, *notes

@@ -58,9 +58,11 @@ class Problem:
         self.forms: dict[int, list[Option]] = defaultdict(list)
         """By value, those of the graph first."""
         self.leaves: dict[int, bool] = {}
-        """The values that no op computes, and whether each is a stored constant."""
+        """The values that no op computes, and whether each can be stored in any layout."""
         self.ceilings: dict[int, int] = {}
         """The values that the graph's forms have in a rank past the limit, and that rank."""
+        self.given_conversions: list[Option] = []
+        """The graph's views and permutes, and the other conversions that rules show to be such."""
         self._waypoints: dict[tuple[int, IndexMap], int] = {}
         signatures, given = saturated.signatures, saturated.given
         is_form = [saturated.has_views or not rearranges(op) for op, _, _ in signatures]
@@ -138,13 +140,19 @@ class Problem:
                 cost, bias = self.weigh(signature, cost, value)
                 bias /= _NOVELTY
             elif not node.inputs and node.op.variant == OPAQUE:
-                self.leaves[value] = node.type.stored
+                self.leaves[value] = node.type.stored and node.type.is_free
             if cost > self.penalty or (replaced and enode in replaced):
                 cost = self.penalty
             operands = tuple(map(layouts.__getitem__, node.inputs)) if node.inputs else ()
             option = record(Option, (layout, operands, cost, bias, signature, position, node.rules))
             options.append(option)
-            if is_form[enode[0]] and enode not in seen:
+            if not is_form[enode[0]] or (
+                node.op.name in self.conversions
+                and not saturated.has_views
+                and [self.value[operand] for operand in operands] == [value]
+            ):
+                self.given_conversions.append(option)
+            elif enode not in seen:
                 seen.add(enode)
                 forms[value].append(option)
         if high := {n for n, (_, shape) in enumerate(self.layouts) if len(shape) > self.rank_limit}:
@@ -192,7 +200,7 @@ class Problem:
             return cost, _NOVELTY * self.unit
         if type.constant and self.leaves.get(value):
             return cost, _NOVELTY * self.unit / 2
-        if type.constant:
+        if type.is_free:
             live = [t._replace(constant=False) for t in (*operands, type)]
             cost = _UNSTORED * self.unit if self.cost(Signature(op, (live[0],), live[1])) else cost
         # Even a free conversion is best on a narrow type, and off an input, which may need a copy.

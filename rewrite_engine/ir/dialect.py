@@ -3,7 +3,7 @@
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from rewrite_engine.ir.terms import Op, Term
+from rewrite_engine.ir.terms import Op, Term, Value
 
 REQUIRED: Any = object()
 """The default of a parameter that has none."""
@@ -50,6 +50,13 @@ class Dialect(Protocol):
     @property
     def can_fold(self) -> bool:
         """Whether a constant that a rule makes is stored, and not worked out at every run."""
+
+    @property
+    def stores_weights(self) -> bool:
+        """Whether a weight that a rule has reordered is stored so."""
+
+    def contents(self, value: Value) -> Any:
+        """A constant's elements, as a numpy array. `None` unless they may be counted on."""
 
     def has_tag(self, op: Op, tag: str) -> bool: ...
 

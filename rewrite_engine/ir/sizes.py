@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -59,6 +61,14 @@ def quotient(whole: Dim, part: Dim) -> Dim | None:
         left.remove(symbol)
     coefficient = whole.coefficient // divisor
     return Size(coefficient, tuple(left)) if left else coefficient
+
+
+def common_factor(dims: Sequence[Dim]) -> Dim:
+    """The greatest that divides them all, whatever the symbols turn out to be."""
+    sizes = [dim if isinstance(dim, Size) else Size(dim, ()) for dim in dims]
+    coefficient = math.gcd(*[size.coefficient for size in sizes])
+    shared = functools.reduce(operator.and_, [Counter(size.symbols) for size in sizes])
+    return Size(coefficient, tuple(sorted(shared.elements()))) if shared else coefficient
 
 
 def merged_axes(before: Shape, after: Shape) -> list[tuple[int, int]]:

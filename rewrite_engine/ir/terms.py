@@ -6,6 +6,7 @@ import functools
 import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 from rewrite_engine.ir.sizes import Shape, Size, hint, product
@@ -31,6 +32,15 @@ INTEGERS = frozenset([int])
 _TYPE = operator.attrgetter("type")
 
 
+class Ahead(IntEnum):
+    """How much of the work on a constant is done before run time."""
+
+    NOTHING = 0
+    LAYOUTS = 1
+    """It trains, and so is stored in any one layout but not computed with."""
+    ALL = 2
+
+
 class Type(NamedTuple):
     """What is known of a value: a tensor, a tuple of `items`, or (by default) nothing."""
 
@@ -42,6 +52,12 @@ class Type(NamedTuple):
     number: float | None = None  # The content of a constant that is one number.
     stored: bool = False  # A constant that is kept in the model, not computed.
     sealed: bool = False  # It lies inside a quantised group, which a delegate runs as one kernel.
+    ahead: Ahead = Ahead.ALL
+
+    @property
+    def is_free(self) -> bool:
+        """Whether it is a constant that takes no work at run time."""
+        return self.constant and self.ahead is not Ahead.NOTHING
 
     @property
     def nbytes(self) -> int:
@@ -50,7 +66,7 @@ class Type(NamedTuple):
         return hint(product(self.shape)) * self.dtype.itemsize
 
     def with_shape(self, shape: Shape) -> Type:
-        fields = shape, self.dtype, self.device, self.constant, (), None, False, self.sealed
+        fields = shape, self[1], self[2], self[3], (), None, False, self.sealed, self.ahead
         return record(Type, fields)
 
     def agrees_with(self, other: Type) -> bool:
@@ -80,6 +96,9 @@ MOVED = "moved"
 """The note on an op that a rule has derived and need not derive from again."""
 RESHAPED = "reshaped"
 """A second note, on such an op that has had its shape changed too."""
+ABSORBED = "absorbed"
+"""A second note, on such an op whose weights have reordered its result."""
+SEARCH_NOTES = (MOVED, RESHAPED, ABSORBED)
 
 
 class AxisNote(NamedTuple):
@@ -127,11 +146,16 @@ class Op:
         """Equality, notes aside."""
         return self._key[:3] == other._key[:3]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it means no more than its name and its parameters say."""
+        return all(note in SEARCH_NOTES for note in self.notes)
+
     def identity(self) -> Hashable:
         """Equal for ops that are one and the same outside the search."""
         if MOVED not in self.notes:
             return self._key
-        return *self._key[:3], tuple([note for note in self.notes if note not in (MOVED, RESHAPED)])
+        return *self._key[:3], tuple([note for note in self.notes if note not in SEARCH_NOTES])
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
         """The parameters, with `operands` in the places of the tensors."""

@@ -11,7 +11,7 @@ import kanren
 import unification
 
 from rewrite_engine.ir.dialect import Dialect, IllTyped
-from rewrite_engine.ir.terms import OPAQUE, Op, Term
+from rewrite_engine.ir.terms import OPAQUE, Op, Signature, Term
 from rewrite_engine.language.logic import bind_all
 from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, Star, Var
 from rewrite_engine.language.patterns import names as names_in
@@ -51,20 +51,23 @@ class Context:
     rules: RuleSet
     dialect: Dialect
     memo: dict[Hashable, Any] = field(default_factory=dict)
+    scratch: dict[Hashable, Any] = field(default_factory=dict)
+    """The same for the values of the graph as given, while rules read it."""
+    cost: Callable[[Signature], float] | None = None
+    outlasts_its_run: bool = False
 
     @classmethod
-    def continued(cls, rules: RuleSet, dialect: Dialect) -> "Context":
+    def continued(cls, rules: RuleSet, dialect: Dialect, has_own_costs: bool) -> "Context":
         """With what earlier runs have worked out about signatures, where that still holds."""
         context = cls(rules, dialect)
-        if context._outlasts_its_run():
+        if rules.is_built_in and dialect.setting is not None and not has_own_costs:
+            context.outlasts_its_run = True
             context.memo = rules.memo.setdefault(("signatures", dialect.setting), {})
         return context
 
-    def _outlasts_its_run(self) -> bool:
-        return self.rules.is_built_in and self.dialect.setting is not None
-
     def finish(self) -> None:
-        if not self._outlasts_its_run() or len(self.memo) > _MOST_REMEMBERED:
+        self.cost = None
+        if not self.outlasts_its_run or len(self.memo) > _MOST_REMEMBERED:
             self.memo.clear()
 
     def is_member(self, op: Op, name: str) -> bool:

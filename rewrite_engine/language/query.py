@@ -104,6 +104,10 @@ class Query:
         return solver(self.clauses)
 
     @functools.cached_property
+    def reads_graph(self) -> bool:
+        return self.rule.reads_graph
+
+    @functools.cached_property
     def output(self) -> Evaluator:
         return evaluator(self.rule.output)
 
@@ -254,10 +258,8 @@ def _flatten(
     occurrences = Counter(itertools.chain.from_iterable(own_names))
     # A variable of a skipped step keeps the value that another part of the pattern gives it.
     aliases = [a for a in aliases if a.value is not None or a.pattern.name not in occurrences]
-    clauses = [
-        *aliases,
-        *(rule.clauses if is_watched else _push_down(rule.clauses, pnodes, own_names)),
-    ]
+    waits = is_watched or rule.reads_graph
+    clauses = [*aliases, *(rule.clauses if waits else _push_down(rule.clauses, pnodes, own_names))]
     needed = {*names((rule.output, *clauses)), *(n for n in root_names if n not in owners)}
     earlier: set[str] = set()
     # Any other op that reads a tensor knows its shape better than a rearrangement does.

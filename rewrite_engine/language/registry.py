@@ -56,6 +56,12 @@ def register(
     return add if function is None else add(function)
 
 
+def reads_graph(function: F) -> F:
+    """Marks a built-in function that follows a value to its operands' operands, or its readers."""
+    function.reads_graph = True  # type: ignore[attr-defined]
+    return function
+
+
 def needs_context(function: F) -> F:
     """Marks a built-in function whose first parameter is the run's `Context`."""
     function.needs_context = True  # type: ignore[attr-defined]

@@ -92,6 +92,12 @@ class Rule:
         except RuleError as error:
             raise RuleError(f"{error.message} (read from right to left)", error.location) from None
 
+    @property
+    def reads_graph(self) -> bool:
+        """Whether it asks what only the graph as it was given can say."""
+        calls = [part for part in walk((self.output, *self.clauses)) if isinstance(part, Call)]
+        return any(hasattr(call.function, "reads_graph") for call in calls)
+
     def error(self, message: str, location: Location | None = None) -> RuleError:
         return RuleError(f"rule {self.name}: {message}", location or self.location)
 

@@ -32,8 +32,13 @@ class Target:
     """An op that falls off the device costs so many times as much,"""
     boundary: float = _option(0.0)
     """and so much more for leaving the device and coming back."""
-    growth: float = _option(0.0)
-    """Above 0, all work on constants is done ahead. The weights grow by this share at most."""
+    growth: float = _option(0.1)
+    """Work on constants is done ahead while the weights grow by this share at most.
+
+    With 0, only their conversions are: the back end's compiler does the rest.
+    """
+    stores_expands: bool = False
+    """Whether the copies that an `expand` makes of a constant are stored too."""
     plain_views: bool = False
     """Whether each view of an edge graph is written as `view_copy`, however it was spelled."""
     partitioner: str = ""

@@ -1,4 +1,7 @@
-"""Several permutes in the place of one, for a device that prices a permute by its shape."""
+"""Several permutes in the place of one, for a device that prices a permute by its shape.
+
+Or that forbids some, as one with a highest rank does.
+"""
 
 import functools
 import itertools
@@ -7,8 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from rewrite_engine.ir.sizes import Dim, Shape, product
-from rewrite_engine.layouts.index_maps import IndexMap, inverted, then
-from rewrite_engine.layouts.permutations import Permutation
+from rewrite_engine.layouts.index_maps import IndexMap, index_map, inverted, then
+from rewrite_engine.layouts.permutations import Permutation, permuted
 
 Step = tuple[Shape, Permutation]
 """View as the shape, and permute."""
@@ -16,6 +19,7 @@ Step = tuple[Shape, Permutation]
 _ORDERS: dict[int, list[Permutation]] = {2: [(1, 0)], 3: [(0, 2, 1), (1, 0, 2), (2, 1, 0)]}
 """Every map of so many atoms. All steps but the last are of these."""
 _LEAST_HALVED = 16
+_MOST_ORDERS = 720
 
 
 class Route(NamedTuple):
@@ -29,10 +33,33 @@ class Detours:
     def __init__(self, size: Dim, price: Callable[[Shape, Permutation], float]) -> None:
         self.price = functools.cache(price)
         self.cheapest = functools.cache(self._cheapest)
-        halves = _halves(size)
-        plain = self.price(halves, (1, 0)) if len(halves) == 2 else 0.0
-        self.usual = plain if plain < math.inf else 0.0
+        self.allowed = functools.cache(self._allowed)
+        self.size = size
+
+    @functools.cached_property
+    def usual(self) -> float:
         """What the squarest matrix's transpose costs. No step is expected to beat that."""
+        halves = _halves(self.size)
+        plain = self.price(halves, (1, 0)) if len(halves) == 2 else 0.0
+        return plain if plain < math.inf else 0.0
+
+    def _allowed(self, m: IndexMap) -> tuple[Step, ...]:
+        """The fewest steps of finite price, of which all but the last swap two runs of atoms."""
+        count = len(m.atoms)
+        routes: dict[Permutation, tuple[Step, ...]] = {tuple(range(count)): ()}
+        orders = list(routes)
+        for order in itertools.islice(orders, _MOST_ORDERS):
+            shape = permuted(m.atoms, order)
+            rest = index_map(shape, tuple(map(order.index, m.order)))
+            if self.price(*rest) < math.inf:
+                return *routes[order], rest
+            for a, b, c in itertools.combinations(range(count + 1), 3):
+                swap = (*range(a), *range(b, c), *range(a, b), *range(c, count))
+                after, step = permuted(order, swap), index_map(shape, swap)
+                if after not in routes and self.price(*step) < math.inf:
+                    routes[after] = *routes[order], step
+                    orders.append(after)
+        return ()
 
     def _cheapest(self, m: IndexMap, most: int) -> Route:
         """In `most` steps or fewer."""

@@ -28,7 +28,9 @@ class Encoder:
         self._rows: dict[tuple[Query, str], list[int]] = {}
         self._parts: dict[Part, int] = {}
 
-    def load(self, graph: Graph, numbers: Sequence[int]) -> tuple[list[int], list[int]]:
+    def load(
+        self, graph: Graph, numbers: Sequence[int], equal: Sequence[tuple[int, int]]
+    ) -> tuple[list[int], list[int]]:
         """Gives for each node its `Ref` and that of its operands. An opaque node is no more."""
         egraph, layouts = self.egraph, self.rearrangements
         nodes, pairs = egraph.relation("nodes", 3), egraph.relation("pairs", 3)
@@ -58,7 +60,10 @@ class Encoder:
             refs.append(index)
             if node.op.variant != OPAQUE:
                 nodes.rows += (index, number, top)
+        unions = egraph.relation("equal", 2)
+        unions.rows += [refs[position] for pair in equal for position in pair]
         egraph.run_once(
+            *[egraph.add_rule(None, unions("a", "b"), "(union (Ref a) (Ref b))") for _ in equal[:1]],
             egraph.add_rule(None, nodes("id", "s", "a"), "(union (Ref id) (Node s (Ref a)))"),
             egraph.add_rule(None, pairs("id", "l", "r"), "(union (Ref id) (Pair (Ref l) (Ref r)))"),
             *([layouts.name_given_shapes(graph, refs)] if layouts else []),

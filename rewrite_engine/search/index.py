@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rewrite_engine.errors import OptionError
 from rewrite_engine.ir.terms import Value
 from rewrite_engine.language.applying import failure
 from rewrite_engine.language.evaluate import Context
@@ -112,6 +113,8 @@ class Index:
             if (found := known.get(pnode)) is None:
                 try:
                     found = known[pnode] = match(self.term(number, pnode.owner), self.context)
+                except OptionError:
+                    raise
                 except Exception as error:
                     raise failure(error).at(kind.query.rule, self.place(number)) from error
             for ordinal, (bindings, links) in enumerate(found):

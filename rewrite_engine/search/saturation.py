@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 from rewrite_engine.ir.terms import OPAQUE, Graph, record
+from rewrite_engine.language.as_given import GivenGraph
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.spelling import PERMUTE, rearranges
 from rewrite_engine.limits import Limits, StopReason
+from rewrite_engine.search.additions import Additions
 from rewrite_engine.search.applier import Applier
 from rewrite_engine.search.database import open_database
 from rewrite_engine.search.egraph import Contents, EGraph, Step
@@ -38,10 +40,12 @@ def saturate(
     with open_database() as database:
         egraph = EGraph(database, limits.layouts)
         runner = _Runner(egraph, graph, queries, context, limits, describe, watched)
+        runner.load(GivenGraph(graph), queries, deadline)
         runner.run(deadline)
         runner.read_back(egraph.read())
     result = runner.result
     # Its parts refer back to it. This frees them now, and leaves the cycle collector nothing.
+    runner.additions.given.forget()
     vars(runner).clear()
     return result
 
@@ -73,15 +77,31 @@ class _Runner:
         self.conversion_kinds = {
             name: i for i, name in enumerate(sorted(context.rules.conversions))
         }
-        encoder = Encoder(egraph, signatures, layouts)
+        self.encoder = encoder = Encoder(egraph, signatures, layouts)
         self.indexed = 0
         self.index = Index(egraph, signatures, layouts, context, self.place)
         self.applier = Applier(self.result, self.index, encoder, context, limits.rank, self.place)
-        self.refs, tops = encoder.load(graph, self.given)
         if any(query.rule.replace for query in queries):
             egraph.declare_table("replaced", ["i64", "E"])
-        self.joins = Joins(egraph, self.index, queries, watched)
-        self.joins.load_facts(graph, self.given, self.refs, tops)
+        self.joins = Joins(egraph, self.index, [q for q in queries if not q.reads_graph], watched)
+
+    def load(self, given: GivenGraph, queries: Sequence[Query], deadline: float) -> None:
+        result, count = self.result, len(self.given)
+        self.additions = additions = Additions(given, result, self.context, self.limits.rank)
+        readers = [query for query in queries if query.reads_graph]
+        additions.apply(readers, deadline, self.describe, self.joins.watched)
+        self.context.scratch.clear()
+        whole = additions.graph
+        added = [self.signatures.derive(whole.signature(node)) for node in additions.nodes]
+        for number, node in zip(added, additions.nodes, strict=True):
+            result.makers.setdefault(number, node.rules)
+        for position, rule in additions.removers.items():
+            result.removers.setdefault(self.given[position], rule)
+        if self.rearrangements:
+            self.rearrangements.name_shapes(*added)
+        refs, tops = self.encoder.load(whole, self.given + added, additions.equal)
+        self.refs = refs[:count]
+        self.joins.load_facts(given.graph, self.given, self.refs, tops[:count])
 
     def run(self, deadline: float) -> None:
         result, limits = self.result, self.limits
@@ -192,6 +212,9 @@ class _Runner:
         for query in self.joins.numbers:
             if query.rule.name == self.joins.watched:
                 result.watched += self.matches(query, contents)
+        for query, bindings in self.additions.watched:
+            matched = [result.given[bindings[pnode.owner].position] for pnode in query.pnodes]
+            result.watched.append(Match(query, matched, [bindings] * len(matched), bindings))
 
     def matches(self, query: Query, contents: Contents) -> Iterator[Match]:
         """Whole or not."""

@@ -5,12 +5,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rewrite_engine.ir.sizes import Dim, Shape, product
-from rewrite_engine.ir.terms import MOVED, AxisNote, Op, Term, Value
+from rewrite_engine.ir.terms import MOVED, OPERAND, AxisNote, Op, Term, Type, Value
 from rewrite_engine.layouts.index_maps import index_map
 from rewrite_engine.layouts.permutations import Permutation, inverse, permuted
 from rewrite_engine.layouts.spelling import permute, rearrange, view
 
-from .frames import Frame, Member, amounts_by_axis, named_axes, neutral_amount
+from .frames import Frame, Member, amounts_by_axis, are_neighbours, named_axes, neutral_amount
 from .rearrangements import arranged
 
 
@@ -44,6 +44,8 @@ def permuting(term: Term, frame: Frame, order: Permutation, *notes: str) -> Move
             operand = arranged(operand, order)
         elif member.axes is not None:
             operand = permute(operand, own_order(member.axes))
+        elif frame.spatial and operand.rank == frame.rank and min(order[2:]) == 2:
+            operand = permute(operand, (0, 1, *order[2:]))
         operands.append(operand)
     results = [
         None
@@ -62,12 +64,13 @@ class Piece(NamedTuple):
 
 
 def regrouping(
-    term: Term, frame: Frame, pieces: Sequence[Piece], order: Permutation, may_reshape: bool
+    term: Term, frame: Frame, pieces: Sequence[Piece], order: Permutation, is_compact: bool = False
 ) -> Moved | None:
     """The op with its free axes cut into `pieces`, and those in this order.
 
     Neighbouring pieces that all tensors treat alike make one axis again. If that gives the old
-    axes, as for the rows of a matrix product, the op is the same. Otherwise its rank may change.
+    axes, as for the rows of a matrix product, the op is the same unless it is to be compact.
+    Otherwise its rank may change.
     """
     members = [m for m in frame.operands + frame.results if m.axes is not None]
     kinds: list[Hashable] = [
@@ -81,7 +84,8 @@ def regrouping(
 
     old, new = runs(pieces), runs(permuted(pieces, order))
     is_same = [(kinds[a], size) for a, size in old] == [(kinds[a], size) for a, size in new]
-    if not is_same and (not may_reshape or "trailing_pads" in frame.parameters.values()):
+    is_same &= not is_compact
+    if not is_same and (frame.keeps_rank or "trailing_pads" in frame.parameters.values()):
         return None
 
     def extent(member: Member, piece: Piece) -> Dim | None:
@@ -105,6 +109,25 @@ def regrouping(
     return _assemble(term, frame, sources, operands, list(map(conversion, frame.results)))
 
 
+def merging_reduced(term: Term, frame: Frame) -> Term:
+    """The op with the neighbours among its reduced axes as one. Its results keep their order."""
+    names = [name for name, role in frame.parameters.items() if role == "reduced"]
+    if len(names) != 1 or not isinstance(axes := term[names[0]], tuple) or not term.op.is_plain:
+        return term
+    groups = itertools.groupby(range(frame.rank), lambda axis: axis in axes or -1 - axis)
+    runs = [list(run) for _, run in groups]
+
+    def shape(member: Member) -> Shape:
+        own = [[size for axis in run if (size := member.size(axis))] for run in runs]
+        return member.shape if member.axes is None else tuple(map(product, filter(None, own)))
+
+    operands = tuple(map(view, term.operands, map(shape, frame.operands)))
+    types = [*map(Type.with_shape, term.type.items or (term.type,), map(shape, frame.results))]
+    merged = tuple([place for place, run in enumerate(runs) if run[0] in axes])
+    op = Op(term.name, {**term.op.params, names[0]: merged}, term.op.variant, term.op.notes)
+    return Term(op, operands, term.type._replace(items=(*types,)) if term.type.items else types[0])
+
+
 def _assemble(
     term: Term,
     frame: Frame,
@@ -117,8 +140,11 @@ def _assemble(
     pinned = range(frame.rank - frame.pinned, frame.rank)
     if list(sources[len(sources) - frame.pinned :]) != list(pinned):
         return None
+    if frame.spatial and min(sources[2:]) < 2:
+        return None
     if frame.channel is not None and (place := sources.index(frame.channel)) != frame.channel:
-        if frame.parameters or any(isinstance(note, AxisNote) for note in term.op.notes):
+        has_axis_note = any(isinstance(note, AxisNote) for note in term.op.notes)
+        if frame.keeps_rank or frame.parameters or has_axis_note:
             return None
         operands = [
             operand if member.axes is None else view(operand, _around(operand.shape, place))
@@ -160,6 +186,12 @@ def _around(shape: Shape, axis: int) -> Shape:
 def _renamed(value: Any, role: str, rank: int, sources: Sequence[int], result: Shape) -> Any:
     if role == "shape":
         return result
+    if role == "spatial":
+        has_one_each = isinstance(value, tuple) and len(value) > 1
+        return permuted(value, tuple([axis - 2 for axis in sources[2:]])) if has_one_each else value
+    if role == "indices":
+        axes = [sources.index(axis) for axis, index in enumerate(value) if index is not None]
+        return (None,) * axes[0] + (OPERAND,) * len(axes) if are_neighbours(axes) else None
     if role in ("axis", "reduced"):
         axes = [sources.index(axis) for axis in named_axes(value, role, rank) or ()]
         if not isinstance(value, tuple):

@@ -1,5 +1,6 @@
 """What a condition or a cost may ask of a value. A number counts as a constant of rank 0."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,8 @@ from rewrite_engine.extract.costs import elements, ignores_axes, kernel_cost
 from rewrite_engine.ir import sizes
 from rewrite_engine.ir.sizes import Dim, Shape
 from rewrite_engine.ir.terms import Term, Value
-from rewrite_engine.language.registry import register
+from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.registry import needs_context, register
 
 register(sizes.hint)
 register(name="kernel")(kernel_cost)
@@ -132,6 +134,13 @@ def with_operations(term: Term, products: float) -> float:
     """The cost of an op that sums so many products into each element of its result."""
     read = sum(operand.type.nbytes for operand in term.operands)
     return kernel_cost(read, term.type.nbytes, 2 * products * elements(term))
+
+
+@register
+@needs_context
+def is_forbidden(context: Context, term: Term) -> bool:
+    """Whether its price is infinite. Where nothing has a price, as in `check`, it may be."""
+    return context.cost is None or context.cost(term.signature()) == math.inf
 
 
 @register

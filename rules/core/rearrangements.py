@@ -96,3 +96,9 @@ def _axis_name(f: Term) -> str:
 @register
 def symbolic_sizes(shape: Shape) -> int:
     return sum(not isinstance(size, int) for size in shape)
+
+
+@register
+def flattened(tensors: Sequence[Value | None], count: int) -> tuple[Value | None, ...]:
+    """Each with so many of its last axes as one."""
+    return tuple([x and view(x, (*x.shape[:-count], product(x.shape[-count:]))) for x in tensors])

@@ -43,6 +43,8 @@ class CallEmitter:
         return new
 
     def _call(self, node: Node, source: fx.Node, operands: list[fx.Node]) -> fx.Node:
+        if source in self.lowered.reformatted and node.op.variant != OPAQUE:
+            return self._built(node, source, operands)
         if (node.rules or source in self.functional) and not self._is_same_call(node, operands):
             return self._built(node, source, operands)
         olds = self.lowered.operands[node.origin]

@@ -174,8 +174,11 @@ class _Emitter:
         suffix, leaf = f"_folded{self.folding.recipes[index]}", self.folding.leaves[index]
         if leaf is None:
             source, first_input = None, self.boundary.first_input
-            with graph.inserting_before(first_input and self.result.inputs[first_input]):
-                new = self.builder.add("placeholder", "", (), {}, value, f"c{suffix}")
+            if first_input is None:
+                new = self.builder.add("get_attr", "", (), {}, value, f"c{suffix}")
+            else:
+                with graph.inserting_before(self.result.inputs[first_input]):
+                    new = self.builder.add("placeholder", "", (), {}, value, f"c{suffix}")
         else:
             source = self.lowered.sources[self.graph.nodes[leaf].origin]
             before = self.result.inputs.get(source) or next(iter(reversed(graph.nodes)), None)

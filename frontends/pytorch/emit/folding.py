@@ -10,14 +10,12 @@ import torch
 
 from rewrite_engine.ir.terms import OPAQUE, Graph, Node
 
+from ..lower.constants import room_in
 from ..lower.lowering import Lowered
-from ..ops import fakes, schemas
+from ..ops import fakes
+from ..ops.ahead import CONVERSIONS, can_run_ahead
 from ..ops.calls import attribute
-from ..ops.dialect import target_of
-
-_CONVERSIONS = ("permute", "view")
-_SMALL = 1 << 14
-"""A constant of so many bytes that a rule has made is always stored: the price counted on it."""
+from ..ops.dialect import run_op
 
 
 @dataclass
@@ -36,7 +34,7 @@ def fold(graph: Graph, lowered: Lowered) -> Folding:
     tied = _tied(graph, lowered)
     too_large: set[int] = set()
     folding, chosen, read = _plan(graph, lowered, tied, set(), too_large)
-    while lowered.dialect.can_fold and (excess := _excess(graph, lowered, folding, chosen, read)):
+    while excess := _excess(graph, lowered, folding, chosen, read):
         too_large.update(excess)
         folding, chosen, read = _plan(graph, lowered, tied, set(), too_large)
     if not lowered.is_edge and (
@@ -62,16 +60,21 @@ def _plan(
     folding = Folding()
     leaves = folding.leaves
     saves_work: set[int] = set()
+    trained: set[int] = set()
     for index, node in enumerate(graph.nodes):
         if node.type.stored:
             leaves.update({} if index in spared else {index: index})
-        elif node.type.constant and _is_foldable(node, graph, leaves, lowered):
+            weight = lowered.annotated.stored[lowered.sources[node.origin]]
+            trained.update([index] * (lowered.has_gradients and weight.requires_grad))
+        elif node.type.constant and _is_foldable(node, graph, leaves, trained, lowered):
             weights = [i for i in node.inputs if leaves[i] is not None]
             largest = max(weights, key=lambda i: graph.nodes[i].type.nbytes, default=None)
             leaves[index] = None if largest is None else leaves[largest]
-            is_work = lowered.dialect.can_fold or (node.rules and node.op.name != "view")
+            is_work = node.op.name != "view" and (node.rules or lowered.dialect.prices_constants)
             if is_work or saves_work.intersection(node.inputs):
                 saves_work.add(index)
+            if trained.intersection(node.inputs):
+                trained.add(index)
 
     read = set(graph.outputs)
     for index, node in enumerate(graph.nodes):
@@ -105,16 +108,21 @@ def _plan(
 def _excess(
     graph: Graph, lowered: Lowered, folding: Folding, chosen: list[int], read: set[int]
 ) -> list[int]:
-    """The largest of the constants that would take the weights past the target's bound."""
+    """Of the constants that the search has paid for, those that had better not be stored."""
+    if not (paid := [index for index in chosen if not graph.nodes[index].type.is_free]):
+        return []
+    target = lowered.dialect.rules.target
+    if not target.stores_expands and (copies := [i for i in paid if _is_expanded(i, graph)]):
+        return copies
     sizes = {index: graph.nodes[index].type.nbytes for index in folding.leaves}
     before = sum([node.type.nbytes for node in lowered.graph.nodes if node.type.stored])
     after = sum([sizes[i] for i in (*chosen, *(i for i in read if folding.leaves.get(i) == i))])
-    over = after - before * (1 + lowered.dialect.rules.target.growth)
+    over = after - before - room_in(lowered.graph, target)
     added = {}
-    for index in chosen:
+    for index in paid:
         leaf = folding.leaves[index]
         freed = 0 if leaf is None or leaf in read else sizes[leaf]
-        if sizes[index] > max(freed, _SMALL * bool(graph.nodes[index].rules)):
+        if sizes[index] > freed:
             added[index] = sizes[index] - freed
     excess = []
     for index in sorted(added, key=added.__getitem__, reverse=True):
@@ -122,6 +130,12 @@ def _excess(
             excess.append(index)
             over -= added[index]
     return excess
+
+
+def _is_expanded(index: int, graph: Graph) -> bool:
+    while (node := graph.nodes[index]).op.name in (*CONVERSIONS, "clone") and node.inputs:
+        index = node.inputs[0]
+    return node.op.name == "expand" and node.type.nbytes > graph.nodes[node.inputs[0]].type.nbytes
 
 
 def _split_in_training(
@@ -178,14 +192,15 @@ def _is_pinned(node: Node, lowered: Lowered) -> bool:
     return node.op.variant == OPAQUE and lowered.sources[node.origin] in lowered.effects.pinned
 
 
-def _is_foldable(node: Node, graph: Graph, leaves: Container[int], lowered: Lowered) -> bool:
+def _is_foldable(
+    node: Node, graph: Graph, leaves: Container[int], trained: set[int], lowered: Lowered
+) -> bool:
     if node.op.variant == OPAQUE or not all(index in leaves for index in node.inputs):
         return False
-    if node.op.name in _CONVERSIONS:
+    if node.op.name in CONVERSIONS:
         return True
-    if lowered.dialect.can_fold:
-        # A delegate must see a weight's dequantise, and `empty` would store what was in memory.
-        return "::" not in node.op.name and "empty" not in node.op.name
+    if lowered.dialect.can_fold and trained.isdisjoint(node.inputs):
+        return can_run_ahead(node.op)
     # Arithmetic that a rule has moved from run time onto weights, if it makes them no larger.
     return (
         bool(node.rules and node.inputs)
@@ -211,18 +226,10 @@ def _value(index: int, graph: Graph, lowered: Lowered) -> Any:
     known: dict[int, Any] = {}
     for step in _steps(index, graph, ()):
         node = graph.nodes[step]
-        operands = [known[i] for i in node.inputs]
         if node.type.stored:
-            value = lowered.annotated.stored[lowered.sources[node.origin]].detach()
-        elif node.op.name == "view":
-            value = operands[0].reshape(node.op.params["size"])
-        elif node.op.name == "getitem":
-            value = operands[0][node.op.params["index"]]
+            known[step] = lowered.annotated.stored[lowered.sources[node.origin]].detach()
         else:
-            op = target_of(node.op)
-            args, kwargs = schemas.unbind(op, node.op.arguments(operands))
-            value = op(*args, **kwargs)
-        known[step] = value
+            known[step] = run_op(node.op, [known[i] for i in node.inputs])
     return known[index]
 
 

@@ -44,14 +44,15 @@ def root_for(
         owner, name = _owner(shell, target)
         setattr(owner, name, body)
     for constant in emitted.constants:
-        if constant.source and constant.node.op == "get_attr":
+        if constant.node.op == "get_attr":
             while hasattr(shell, str(constant.node.target)):
                 constant.node.target = f"{constant.node.target}_"
-            tensor = like_source(constant, attribute(old, constant.source.target))
+            source = constant.source and attribute(old, constant.source.target)
+            tensor = like_source(constant, source)
             if isinstance(tensor, nn.Parameter):
                 shell.register_parameter(str(constant.node.target), tensor)
             else:
-                shell.register_buffer(str(constant.node.target), tensor)
+                shell.register_buffer(str(constant.node.target), tensor, source is not None)
     _drop_attributes(shell, emitted)
     if emitted.input_orders and hasattr(shell, GUARDS):
         # Without them, an exported module checks its inputs against its placeholders.

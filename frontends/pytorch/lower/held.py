@@ -12,17 +12,11 @@ from ..ops.calls import Annotated, Call, nodes_in, tensors_in
 from . import assumptions
 from .boundary import Boundary
 
-_CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
 CASTS = ("to", "_to_copy", "type_as")
-_COPIES = ("clone", "contiguous", "to", "_to_copy")
 
 
-def reasons(
-    graph: Annotated, boundary: Boundary, is_edge: bool, has_gradients: bool
-) -> dict[fx.Node, str]:
+def reasons(graph: Annotated, boundary: Boundary, has_gradients: bool) -> dict[fx.Node, str]:
     found = dict.fromkeys(boundary.watched, "it is a preserved module's argument or result")
-    if not (is_edge or boundary.exact_strides):
-        found |= dict.fromkeys(_ends_of_channels_last(graph), "it sets a dim order")
     if has_gradients:
         found |= dict.fromkeys(_snapshots(graph), "autograd may keep it")
     if graph.sizes_are_guessed:
@@ -91,31 +85,6 @@ def _shapes_at_one(node: fx.Node, call: Call, graph: Annotated, symbol: Any) -> 
         args, kwargs = fx.node.map_arg(schemas.unbind(call.op, call.arguments), stand_in)
         real = [[*tensor.shape] for tensor in tensors_in(call.op(*args, **kwargs))]
     return [[*map(number, tensor.shape)] for tensor in tensors_in(graph.values[node])], real
-
-
-def _ends_of_channels_last(graph: Annotated) -> Iterator[fx.Node]:
-    """The copies that make a tensor contiguous which was put in channels-last memory.
-
-    A runtime's kernels need the dim orders of their operands to agree.
-    """
-    reordered: set[fx.Node] = set()
-    with_format = graph.calls_of(lambda op: "memory_format" in schemas.kinds(op))
-    for node in graph.nodes:
-        call = graph.calls.get(node)
-        is_after = reordered and not reordered.isdisjoint(node.all_input_nodes)
-        names_format = call and node in with_format and call.arguments["memory_format"] is not None
-        if is_after or names_format or not node.op.startswith("call"):
-            value = graph.values.get(node)
-            if (
-                not isinstance(value, torch.Tensor)
-                or value.dim() < 4
-                or not fakes.is_strided(value)
-            ):
-                continue
-            if fakes.memory_order(value) in _CHANNELS_LAST:
-                reordered.add(node)
-            elif is_after and call and schemas.name_of(call.op) in _COPIES:
-                yield node
 
 
 def _snapshots(graph: Annotated) -> Iterator[fx.Node]:

@@ -10,7 +10,8 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 
 from rewrite_engine.errors import ModelError
-from rewrite_engine.ir.terms import OPAQUE, OPERAND, Graph, Node, Op, Type, record
+from rewrite_engine.ir.terms import OPAQUE, OPERAND, Ahead, Graph, Node, Op, Type, record
+from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.rule import RuleSet
 
 from ..ops import fakes, schemas, spelling
@@ -19,7 +20,9 @@ from ..ops.dialect import TorchDialect
 from ..ops.symbols import UNKNOWN, Symbols, is_plain_tensor
 from . import held
 from .boundary import Boundary
+from .constants import mark_constants
 from .effects import Effects, find_effects, is_arithmetic
+from .formats import formats
 from .groups import OPENS, Groups
 from .strides import Strides
 from .terms import NoTerm, Terms
@@ -41,6 +44,8 @@ class Lowered:
     """Calls that no rule may touch, though they have no effect, and why."""
     unsure: set[fx.Node] = field(default_factory=set)
     """Those of them whose shapes only run time knows."""
+    reformatted: set[fx.Node] = field(default_factory=set)
+    """Values in channels-last memory that are lowered as if they were not."""
     effects: Effects = field(default_factory=Effects)
     graph: Graph = field(default_factory=lambda: Graph([], ()))
     sources: list[fx.Node] = field(default_factory=list)
@@ -87,10 +92,13 @@ class _Lowering:
             annotated, rules.families, self.symbols, () if boundary.is_guarded else inputs
         )
         has_gradients = not is_edge and _may_train(annotated, boundary)
-        has_room = bool(rules.target.growth and boundary.first_input)
-        dialect.can_fold = has_room and boundary.folds_constants and not has_gradients
+        # A graph whose weights are all placeholders has no place for an attribute.
+        has_place = boundary.first_input or any(n.op == "get_attr" for n in annotated.stored)
+        dialect.stores_weights = boundary.folds_constants
+        dialect.prices_constants = boundary.folds_constants and rules.target.growth > 0
+        dialect.can_fold = dialect.prices_constants and bool(has_place)
         self.result = Lowered(annotated, dialect, is_edge, strides, has_gradients, dict(held))
-        self.terms = Terms(annotated, dialect, self.result.sizes)
+        self.terms = Terms(annotated, dialect, self.result.sizes, self.result.reformatted)
         self.stored_types: dict[Type, Type] = {}
         self.index: dict[fx.Node, int] = {}
         self.last_pinned: tuple[int, ...] = ()
@@ -112,7 +120,12 @@ class _Lowering:
         admits_one = not (boundary.is_guarded or graph.sizes_are_guessed)
         result.unsure = held.shaped_at_run_time(graph, admits_one and bool(self.symbols.sources))
         result.held |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
-        result.held |= held.reasons(graph, boundary, result.is_edge, result.has_gradients)
+        result.held |= held.reasons(graph, boundary, result.has_gradients)
+        idle, ends = formats(graph, Context(result.dialect.rules, result.dialect))
+        if idle.isdisjoint(result.held):
+            result.reformatted.update(idle)
+        if not (result.is_edge or boundary.exact_strides):
+            result.held |= dict.fromkeys(ends, "it sets a dim order")
         if OPENS in (families := result.dialect.rules.families):
             result.held |= Groups(graph, families).reasons_to_hold()
             self.sealed = Groups(graph, families, result.held).sealed()
@@ -149,6 +162,16 @@ class _Lowering:
         ]
         watched = [self.index[node] for node in self.boundary.watched if node in self.index]
         result.graph.outputs = (*roots, *watched, *self.last_pinned)
+        final = {
+            (node.op, node.target): tensor
+            for node, tensor in graph.stored.items()
+            if node in graph.literals
+            or (boundary.folds_constants and not (result.has_gradients and tensor.requires_grad))
+        }
+        result.dialect.weight_of = lambda leaf: final.get(leaf.node.op.notes)
+        if result.dialect.prices_constants:
+            stored = {self.index[node]: tensor for node, tensor in graph.stored.items()}
+            mark_constants(result.graph, stored, result.dialect, result.has_gradients)
         return result
 
     def _find_size(self, node: fx.Node) -> None:
@@ -236,6 +259,7 @@ class _Lowering:
             order: Any = node.kwargs.get("dim_order") or ()
             if self.result.is_edge and sorted(order) != list(order):
                 types[node] = UNKNOWN
+        types |= {node: self.symbols.type(self.values[node]) for node in self.result.reformatted}
         if self.annotated.calls_of(lambda op: op.namespace == "tosa"):
             # Arm's back end notes beside a fake value the dtypes that torch lacks, such as int48.
             types |= {node: UNKNOWN for node in nodes if "tosa_special_dtype" in node.meta}
@@ -265,7 +289,7 @@ class _Lowering:
         elif tensor is not None and type.dtype and not is_changing and is_plain_tensor(tensor):
             is_final = boundary.folds_constants or node in self.annotated.literals
             number = _number(tensor) if is_final and not type.shape else None
-            type = record(Type, (*type[:3], True, (), number, True, False))
+            type = record(Type, (*type[:3], True, (), number, True, False, Ahead.ALL))
             if number is None:
                 type = self.stored_types.setdefault(type, type)
         return Op("input" if tensor is None else "weight", {}, OPAQUE, (node.op, node.target)), type

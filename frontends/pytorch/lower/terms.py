@@ -1,7 +1,7 @@
 """From one call of an FX graph to a term. Calls that are written alike are worked out once."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Container, Hashable, Mapping
 from math import prod
 from typing import Any
 
@@ -38,7 +38,14 @@ class _Operand(Value):
 
 
 class Terms:
-    def __init__(self, graph: Annotated, dialect: TorchDialect, sizes: Mapping[fx.Node, Any]):
+    def __init__(
+        self,
+        graph: Annotated,
+        dialect: TorchDialect,
+        sizes: Mapping[fx.Node, Any],
+        reformatted: Container[fx.Node],
+    ) -> None:
+        self.reformatted = reformatted
         self.values, self.dialect, self.sizes = graph.values, dialect, sizes
         self.types: dict[fx.Node, Type] = {}
         """Those of the nodes that have been lowered."""
@@ -68,7 +75,7 @@ class Terms:
         map_arg(written, operands.append)
         # Unlike `==`, `repr` parts 1, 1.0 and True.
         text = repr(map_arg(written, self.outlines.__getitem__))
-        by_rank = call and id(call.op), text, len(type.shape), not type.items
+        by_rank = call and id(call.op), text, len(type.shape), not type.items, node in self.reformatted
         if known := self._known.get(by_rank):
             if known[0].name == "permute":
                 _check_conversion(known[0], self.types[operands[0]].shape, type.shape, node)
@@ -94,7 +101,11 @@ class Terms:
 
     def _term(self, node: fx.Node, call: Call, type: Type) -> Term:
         given = call.arguments
-        if given.get("memory_format") not in _STRIDELESS_FORMATS or given.get("pin_memory"):
+        if given.get("memory_format") not in _STRIDELESS_FORMATS:
+            if node not in self.reformatted:
+                raise NoTerm
+            given = {**given, "memory_format": torch.contiguous_format}
+        if given.get("pin_memory"):
             raise NoTerm
         arguments = {
             name: value if isinstance(value, _LITERALS) else self._argument(value)

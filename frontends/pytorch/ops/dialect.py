@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.rule import RuleSet
 
 from . import axes, fakes, schemas, spelling
+from .ahead import ahead_of_new, with_ahead
 from .natures import is_pure
 from .symbols import Symbols
 
@@ -34,7 +35,10 @@ class TorchDialect:
         self._roles_of = Context(rules, self).roles_of
         self.symbols = symbols or Symbols((), {})
         self._mode = mode
-        self.can_fold = True
+        self.can_fold = self.stores_weights = self.prices_constants = True
+        """The last is false where the caller or a back end will fold what is left."""
+        self.weight_of: Callable[[Any], torch.Tensor | None] = lambda _: None
+        """For a leaf of the graph as given."""
         self._types: dict[Any, Type] = {}
 
     @functools.cached_property
@@ -48,7 +52,8 @@ class TorchDialect:
     @property
     def setting(self) -> Hashable:
         """What torch knows of a symbolic size is one graph's own."""
-        return None if self.symbols.sources else (torch.get_default_dtype(), self.can_fold)
+        folding = self.can_fold, self.stores_weights, self.prices_constants
+        return None if self.symbols.sources else (torch.get_default_dtype(), *folding)
 
     def op_name(self, op: object) -> str | None:
         if op in ("permute", "view"):
@@ -70,6 +75,24 @@ class TorchDialect:
 
     def parameters(self, op: Op) -> Sequence[Parameter]:
         return schemas.PSEUDO_OPS.get(op.name) or schemas.parameters(target_of(op))
+
+    def contents(self, value: Value) -> Any:
+        with fakes.for_real(), torch.no_grad():
+            tensor = self._contents(value)
+            if not isinstance(tensor, torch.Tensor) or not fakes.has_data(tensor):
+                return None
+            # numpy lacks bfloat16 and the like, and float32 holds them exactly.
+            is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
+            return (tensor.float() if is_narrow else tensor).numpy(force=True)
+
+    def _contents(self, value: Value) -> Any:
+        if not value.constant:
+            return None
+        if not isinstance(value, Term):
+            return self.weight_of(value)
+        operands = list(map(self._contents, value.operands))
+        is_known = all(operand is not None for operand in operands)
+        return run_op(value.op, operands) if is_known and "empty" not in value.name else None
 
     def has_tag(self, op: Op, tag: str) -> bool:
         return op.name not in schemas.PSEUDO_OPS and torch.Tag.pointwise in target_of(op).tags
@@ -104,7 +127,11 @@ class TorchDialect:
                 if not is_pure(op, arguments):
                     raise IllTyped(f"`{name}` writes or is random, so a rule cannot build it")
                 type = self.infer(op, arguments)
-                return self.normalised(spelling.normal_term(op, arguments, type, notes))
+                term = self.normalised(spelling.normal_term(op, arguments, type, notes))
+                if term.constant and self.prices_constants:
+                    ahead = ahead_of_new(term, self.has_tag(term.op, "pointwise"), self.can_fold)
+                    term.type = with_ahead(term.type, ahead)
+                return term
         given = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
         lacks_tensor = any(
             p.is_tensor and not split_operands({"": arguments[p.name]})[1]
@@ -146,6 +173,15 @@ class TorchDialect:
 
 def target_of(op: Op) -> OpOverload:
     return schemas.overload(op.name.partition(".")[0], op.variant)
+
+
+def run_op(op: Op, operands: Sequence[Any]) -> Any:
+    if op.name == "view":
+        return operands[0].reshape(op.params["size"])
+    if op.name == "getitem":
+        return operands[0][op.params["index"]]
+    args, kwargs = schemas.unbind(target_of(op), op.arguments(operands))
+    return target_of(op)(*args, **kwargs)
 
 
 def plain(value: Any) -> Any:

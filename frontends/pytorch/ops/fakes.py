@@ -208,3 +208,7 @@ def memory_order(value: torch.Tensor) -> list[int]:
 
 def storage_of(value: Any) -> int | None:
     return value.untyped_storage()._cdata if is_strided(value) else None
+
+
+def has_data(tensor: torch.Tensor) -> bool:
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor))
