@@ -12,11 +12,13 @@ from rewrite_engine.extract.extraction import extract
 from rewrite_engine.frontend import Frontend, Outcome, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.passes import MOST_READINGS, passes
 from rewrite_engine.language.query import queries
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.report.device import TargetReport, survey, with_held_ops
 from rewrite_engine.report.summary import Report, RuleReport
+from rewrite_engine.search.additions import Additions
 from rewrite_engine.search.saturated import Saturated
 from rewrite_engine.search.saturation import saturate
 
@@ -66,33 +68,41 @@ class Pipeline:
         graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
         context = Context.continued(self.rules, lowered.dialect, self.cost is not None)
         context.cost = cost = CostModel(context, self.cost)
-        rank = min(self.limits.rank, self.rules.target.new_rank)
-        for rules in self._passes():
-            start, left = time.monotonic(), self._seconds_left()
-            with self.phase("saturate"):
-                halfway = start + left / 2
-                saturated = saturate(
-                    graph,
-                    queries(rules, self.watched),
-                    context,
-                    self.limits,
-                    halfway,
-                    describe,
-                    self.watched,
-                )
-            with self.phase("extract"):
-                graph, gap, ran_out_of_time = extract(
-                    saturated, cost, self.rules.conversions, rank, start + left
-                )
-            self.egraphs.append(saturated)
-            self._record(saturated, graph)
-            self._record_extraction(saturated, gap, ran_out_of_time)
+        for rules in passes(self.rules):
+            for _ in range(MOST_READINGS if rules and rules[0].reads_graph else 1):
+                if graph is (graph := self._search(graph, rules, cost, describe)):
+                    break
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
         if self.report.target:
             self._surveys.append(survey(self.report.target, lowered.graph, graph, cost))
         context.finish()
         with self.phase("emit"):
             return part.emit(graph, before, after)
+
+    def _search(
+        self, graph: Graph, rules: list[Rule], cost: CostModel, describe: Callable[[int], str]
+    ) -> Graph:
+        """Saturate and extract. The very same graph if these rules have no better."""
+        start, left, context = time.monotonic(), self._seconds_left(), cost.context
+        compiled, halfway = queries(rules, self.watched), start + left / 2
+        with self.phase("saturate"):
+            additions = Additions(graph, context, self.limits.rank)
+            additions.find(compiled, halfway, describe, self.watched)
+            if rules and rules[0].reads_graph and not (additions.equal or self.watched):
+                self.report.stop_reason = self.report.stop_reason.joined(additions.stop_reason)
+                return graph
+            saturated = saturate(
+                additions, compiled, context, self.limits, halfway, describe, self.watched
+            )
+        with self.phase("extract"):
+            rank = min(self.limits.rank, self.rules.target.new_rank)
+            graph, gap, ran_out_of_time = extract(
+                saturated, cost, self.rules.conversions, rank, start + left
+            )
+        self.egraphs.append(saturated)
+        self._record(saturated, graph)
+        self._record_extraction(saturated, gap, ran_out_of_time)
+        return graph
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -131,22 +141,6 @@ class Pipeline:
             if name in self.report.rules:
                 self.report.rules[name].kept += count
         return math.fsum(before), math.fsum(after)
-
-    def _passes(self) -> list[list[Rule]]:
-        """Replacements run before the equalities, which might hide a match, and again after.
-
-        Those of conversions run only after: the conversions must first have their chance to cancel.
-        """
-        equalities = [rule for rule in self.rules.rules if not rule.replace]
-        replacements = [rule for rule in self.rules.rules if rule.replace]
-        if not equalities or not replacements:
-            return [self.rules.rules]
-        early = [
-            rule
-            for rule in replacements
-            if not all(q.is_within(self.rules.conversions) for q in queries([rule]))
-        ]
-        return [rules for rules in (early, equalities, replacements) if rules]
 
     def _record_extraction(self, saturated: Saturated, gap: float, ran_out_of_time: bool) -> None:
         report, is_whole = self.report, saturated.stop_reason is StopReason.SATURATED

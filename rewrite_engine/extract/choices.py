@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 
 from rewrite_engine.extract.conversions import Conversions, Estimate
 from rewrite_engine.extract.elimination import (
-    LARGEST_TABLE,
     Factor,
     Tables,
     eliminate,
@@ -44,14 +43,12 @@ class Solution:
     ran_out_of_time: bool = False
 
 
-def choose(
-    structure: Structure, conversions: Conversions, tables: Tables, deadline: float
-) -> Solution:
-    return _Choices(structure, conversions, tables).solve(deadline)
-
-
-class _Choices:
-    def __init__(self, structure: Structure, conversions: Conversions, tables: Tables) -> None:
+class Choices:
+    def __init__(
+        self, structure: Structure, conversions: Conversions, tables: Tables, largest: float
+    ) -> None:
+        """`largest` is the size of a table, in bits, past which its part goes to the solver."""
+        self.largest = largest
         self.structure = structure
         self.conversions = conversions
         self.tables = tables
@@ -73,7 +70,7 @@ class _Choices:
         for root in structure.problem.roots:
             self.needed[value[root]][root] = None
         # Readers come first, so that a value knows in how many layouts it may be asked for.
-        for number in sorted(structure.forms, reverse=True):
+        for number in sorted(structure.forms.keys() - structure.left_out, reverse=True):
             forms = structure.options(number)
             if len(forms) == 1 and number in structure.required and number not in structure.cyclic:
                 self.solution.forms[number] = forms
@@ -89,7 +86,19 @@ class _Choices:
                     ]
                     self.solution.slack += math.inf if repeats > most else 0
         for number in {**self.own, **self.read}:
-            self._add_table(number)
+            if number not in structure.left_out:
+                self._add_table(number)
+        scopes = [scope for _, scope in self.factors]
+        self.skipped = skipped = self._joined_with(self.hard)
+        self.order = order = elimination_order(self.sizes, scopes, skipped, largest)
+        if len(order) + len(skipped) < len(self.sizes):
+            self.skipped = self._joined_with(set(range(len(self.sizes))) - set(order))
+            self.order = [choice for choice in order if choice not in self.skipped]
+
+    @property
+    def is_too_wide(self) -> bool:
+        """Whether dynamic programming would leave anything out, though there is no cycle."""
+        return bool(self.skipped) and not self.structure.cyclic
 
     def _add_choice(self, states: list[Option | None]) -> int:
         choice, value = len(self.sizes), self.structure.value
@@ -144,7 +153,7 @@ class _Choices:
             scope = sorted({*own, *[choice for choice, _ in read]})
             self.scopes[number] = sorted({*scope, *self.scopes[number]})
         shape = [*map(self.sizes.__getitem__, scope)]
-        if number in self.structure.cyclic or math.prod(shape) > 2**LARGEST_TABLE:
+        if number in self.structure.cyclic or math.prod(shape) > 2**self.largest:
             self.hard.add(scope[0])
             return
         if own:
@@ -187,12 +196,7 @@ class _Choices:
         return [(flag, (NOTHING, layout)) for layout, flag in flags.items()]
 
     def solve(self, deadline: float) -> Solution:
-        solution, scopes = self.solution, [scope for _, scope in self.factors]
-        skipped = self._joined_with(self.hard)
-        order = elimination_order(self.sizes, scopes, skipped)
-        if len(order) + len(skipped) < len(self.sizes):
-            skipped = self._joined_with(set(range(len(self.sizes))) - set(order))
-            order = [choice for choice in order if choice not in skipped]
+        solution, order, skipped = self.solution, self.order, self.skipped
         states, stuck = eliminate(order, self.factors, self.tables, deadline)
         if order and not states:
             return Solution(slack=math.inf, ran_out_of_time=True)

@@ -68,7 +68,7 @@ class Tables:
 
 
 def elimination_order(
-    sizes: list[int], scopes: list[list[int]], skipped: Collection[int]
+    sizes: list[int], scopes: list[list[int]], skipped: Collection[int], largest: float
 ) -> list[int]:
     """Always the choice whose table is smallest, for as long as that is not too large."""
     bits = list(map(math.log2, sizes)).__getitem__
@@ -83,7 +83,7 @@ def elimination_order(
         table, choice = heapq.heappop(queue)
         if table != width[choice]:
             continue
-        if table > LARGEST_TABLE:
+        if table > largest:
             break
         order.append(choice)
         width[choice] = -1.0

@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from rewrite_engine.extract.choices import Solution, choose
+from rewrite_engine.extract.choices import Solution
 from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.extract.elimination import Tables
+from rewrite_engine.extract.narrowing import choose
 from rewrite_engine.extract.plan import Plan, as_graph, plan
 from rewrite_engine.extract.problem import Option, Problem
-from rewrite_engine.extract.structure import Structure
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.search.saturated import Saturated
 
@@ -72,7 +72,7 @@ def _solve(
     tables, solves = Tables(problem.cost.context.memo), 0
     while time.monotonic() < deadline:
         priced = len(conversions.priced)
-        solution = choose(Structure(problem, conversions, admits), conversions, tables, deadline)
+        solution = choose(problem, conversions, admits, tables, deadline)
         chosen = plan(problem, conversions, solution)
         if chosen is not None or len(conversions.priced) == priced:
             return chosen, solution

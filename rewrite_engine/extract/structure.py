@@ -13,8 +13,13 @@ _LARGEST_CYCLE = 64
 
 class Structure:
     def __init__(
-        self, problem: Problem, conversions: Conversions, admits: Callable[[Option], bool] | None
+        self,
+        problem: Problem,
+        conversions: Conversions,
+        admits: Callable[[Option], bool] | None,
+        is_left_out: Callable[[list[Option]], bool] | None = None,
     ) -> None:
+        """A value whose forms are left out is taken to be at hand in any layout."""
         self.problem = problem
         self.value = value = problem.value
         self.forms: dict[int, list[Option]] = {}
@@ -23,12 +28,16 @@ class Structure:
         """Those that need the value itself, and yet are cheaper than a conversion."""
         self.cyclic: dict[int, int] = {}
         """The values that may need themselves, each with one that stands for its cycle."""
+        self.left_out: set[int] = set()
         is_ordered = True
         reached = list(dict.fromkeys(map(value.__getitem__, problem.roots)))
         seen = set(reached)
         for number in reached:
             forms = problem.forms[number]
             self.forms[number] = forms = [*filter(admits, forms)] if admits else forms
+            if is_left_out and is_left_out(forms):
+                self.forms[number] = forms = []
+                self.left_out.add(number)
             for form in forms:
                 for operand in form.operands:
                     if (other := value[operand]) >= number:

@@ -55,6 +55,10 @@ class Dialect(Protocol):
     def stores_weights(self) -> bool:
         """Whether a weight that a rule has reordered is stored so."""
 
+    @property
+    def may_train(self) -> bool:
+        """Whether gradients must stay the same too."""
+
     def contents(self, value: Value) -> Any:
         """A constant's elements, as a numpy array. `None` unless they may be counted on."""
 

@@ -104,10 +104,6 @@ class Query:
         return solver(self.clauses)
 
     @functools.cached_property
-    def reads_graph(self) -> bool:
-        return self.rule.reads_graph
-
-    @functools.cached_property
     def output(self) -> Evaluator:
         return evaluator(self.rule.output)
 

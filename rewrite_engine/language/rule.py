@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -92,7 +93,7 @@ class Rule:
         except RuleError as error:
             raise RuleError(f"{error.message} (read from right to left)", error.location) from None
 
-    @property
+    @functools.cached_property
     def reads_graph(self) -> bool:
         """Whether it asks what only the graph as it was given can say."""
         calls = [part for part in walk((self.output, *self.clauses)) if isinstance(part, Call)]

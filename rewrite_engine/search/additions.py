@@ -1,6 +1,7 @@
 """What the rules that read the graph make of it: more nodes, which the e-graph starts with."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from rewrite_engine.ir.terms import Graph, Node, Term, Value
@@ -10,15 +11,16 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.limits import StopReason
-from rewrite_engine.search.saturated import Saturated
 
 
 class Additions:
-    def __init__(self, given: GivenGraph, result: Saturated, context: Context, rank: int) -> None:
-        self.given = given
-        self.result = result
+    def __init__(self, graph: Graph, context: Context, rank: int) -> None:
+        self.given = GivenGraph(graph)
         self.context = context
         self.rank = rank
+        self.matches: Counter[str] = Counter()
+        self.calls: Counter[str] = Counter()
+        self.stop_reason = StopReason.SATURATED
         self.nodes: list[Node] = []
         """They come after the graph's own."""
         self.equal: list[tuple[int, int]] = []
@@ -33,7 +35,23 @@ class Additions:
         own = self.given.graph
         return Graph(own.nodes + self.nodes, own.outputs) if self.nodes else own
 
-    def apply(
+    def find(
+        self,
+        queries: Sequence[Query],
+        deadline: float,
+        describe: Callable[[int], str],
+        watched: str,
+    ) -> None:
+        try:
+            self._find(
+                [query for query in queries if query.rule.reads_graph], deadline, describe, watched
+            )
+        finally:
+            self.context.scratch.clear()
+            self._positions.clear()
+            self.given.forget()
+
+    def _find(
         self,
         queries: Sequence[Query],
         deadline: float,
@@ -43,7 +61,7 @@ class Additions:
         for query in queries:
             for bindings in given_matches(query, self.given, self.context):
                 if time.monotonic() > deadline:
-                    self.result.stop_reason = StopReason.TIME_LIMIT
+                    self.stop_reason = StopReason.TIME_LIMIT
                     return
                 if query.rule.name == watched:
                     self.watched.append((query, bindings))
@@ -55,17 +73,16 @@ class Additions:
                     raise failure(error).at(query.rule, place) from error.__cause__
 
     def _answer(self, query: Query, bindings: Bindings) -> None:
-        rule, result, conversions = query.rule.name, self.result, self.context.rules.conversions
+        rule, conversions = query.rule.name, self.context.rules.conversions
         roots = [bindings[name] for name in query.roots]
-        result.calls[rule] += 1
+        self.calls[rule] += 1
         for _, values in outputs(query, bindings, [root.type for root in roots], self.context):
             terms = self._new_terms(values)
             given = [value for root in roots for value in (root, *getattr(root, "operands", ()))]
             if any(term.rank > max(self.rank, *[v.rank for v in given]) for term in terms):
-                result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
+                self.stop_reason = StopReason.RANK_LIMIT
                 continue
-            result.matches[rule] += 1
-            result.answered.add(rule)
+            self.matches[rule] += 1
             first = len(self.given.graph.nodes)
             origin = self.given.graph.nodes[roots[0].position].origin
             for term in terms:

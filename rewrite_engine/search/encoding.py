@@ -63,7 +63,10 @@ class Encoder:
         unions = egraph.relation("equal", 2)
         unions.rows += [refs[position] for pair in equal for position in pair]
         egraph.run_once(
-            *[egraph.add_rule(None, unions("a", "b"), "(union (Ref a) (Ref b))") for _ in equal[:1]],
+            *[
+                egraph.add_rule(None, unions("a", "b"), "(union (Ref a) (Ref b))")
+                for _ in equal[:1]
+            ],
             egraph.add_rule(None, nodes("id", "s", "a"), "(union (Ref id) (Node s (Ref a)))"),
             egraph.add_rule(None, pairs("id", "l", "r"), "(union (Ref id) (Pair (Ref l) (Ref r)))"),
             *([layouts.name_given_shapes(graph, refs)] if layouts else []),

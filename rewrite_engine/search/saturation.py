@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 
 from rewrite_engine.ir.terms import OPAQUE, Graph, record
-from rewrite_engine.language.as_given import GivenGraph
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.spelling import PERMUTE, rearranges
@@ -28,7 +27,7 @@ _PROLIFIC = 1000
 
 
 def saturate(
-    graph: Graph,
+    additions: Additions,
     queries: Sequence[Query],
     context: Context,
     limits: Limits,
@@ -39,13 +38,12 @@ def saturate(
     """`describe` names a node of the graph. The `watched` rule's matches are kept, whole or not."""
     with open_database() as database:
         egraph = EGraph(database, limits.layouts)
-        runner = _Runner(egraph, graph, queries, context, limits, describe, watched)
-        runner.load(GivenGraph(graph), queries, deadline)
+        runner = _Runner(egraph, additions.given.graph, queries, context, limits, describe, watched)
+        runner.load(additions)
         runner.run(deadline)
         runner.read_back(egraph.read())
     result = runner.result
     # Its parts refer back to it. This frees them now, and leaves the cycle collector nothing.
-    runner.additions.given.forget()
     vars(runner).clear()
     return result
 
@@ -83,15 +81,15 @@ class _Runner:
         self.applier = Applier(self.result, self.index, encoder, context, limits.rank, self.place)
         if any(query.rule.replace for query in queries):
             egraph.declare_table("replaced", ["i64", "E"])
-        self.joins = Joins(egraph, self.index, [q for q in queries if not q.reads_graph], watched)
+        searched = [query for query in queries if not query.rule.reads_graph]
+        self.joins = Joins(egraph, self.index, searched, watched)
 
-    def load(self, given: GivenGraph, queries: Sequence[Query], deadline: float) -> None:
-        result, count = self.result, len(self.given)
-        self.additions = additions = Additions(given, result, self.context, self.limits.rank)
-        readers = [query for query in queries if query.reads_graph]
-        additions.apply(readers, deadline, self.describe, self.joins.watched)
-        self.context.scratch.clear()
-        whole = additions.graph
+    def load(self, additions: Additions) -> None:
+        result, count, whole = self.result, len(self.given), additions.graph
+        self.additions, result.stop_reason = additions, additions.stop_reason
+        result.matches.update(additions.matches)
+        result.answered.update(additions.matches)
+        result.calls.update(additions.calls)
         added = [self.signatures.derive(whole.signature(node)) for node in additions.nodes]
         for number, node in zip(added, additions.nodes, strict=True):
             result.makers.setdefault(number, node.rules)
@@ -101,7 +99,7 @@ class _Runner:
             self.rearrangements.name_shapes(*added)
         refs, tops = self.encoder.load(whole, self.given + added, additions.equal)
         self.refs = refs[:count]
-        self.joins.load_facts(given.graph, self.given, self.refs, tops[:count])
+        self.joins.load_facts(result.graph, self.given, self.refs, tops[:count])
 
     def run(self, deadline: float) -> None:
         result, limits = self.result, self.limits

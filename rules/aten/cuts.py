@@ -23,9 +23,20 @@ def one_cut(context: Context, y: Term) -> Value | None:
     found = origins(y, context)
     steps = sum([size_of(a.source) != size_of(b.source) for a, b in zip(found, found[1:])])  # noqa: B905, RUF007
     joints = any(joint_of(cut.source, context) for cut in found[:-1])
-    if joints or steps > sum([not span.is_whole for span in found[-1].window]):
+    is_spare = y.name == "getitem" and found[1:] and _may_go(y.operands[0], context)
+    if joints or is_spare or steps > sum([not span.is_whole for span in found[-1].window]):
         return spelled(found[-1], y.shape, context)
     return None
+
+
+def _may_go(split: Value, context: Context) -> bool:
+    """Whether a part is not read, or meets another again in a concatenation."""
+    if (key := (_may_go, split)) not in context.scratch:
+        parts = readers(split)
+        after = [r for part in parts if part for r in readers(part) if isinstance(r, Term)]
+        joints = [reader for reader in after if context.is_member(reader.op, "joining")]
+        context.scratch[key] = len(parts) < len(split.type.items) or len({*joints}) < len(joints)
+    return bool(context.scratch[key])
 
 
 @register

@@ -14,6 +14,7 @@ from rewrite_engine.layouts.spelling import rearrange, view
 
 from ..core.movement import moved
 from .origins import is_traceable, one_step, size_of
+from .respelling import is_taken
 
 _SHORTEST_ROW = 32
 """Bytes. Below that, reading the index costs as much as a second pass over the data."""
@@ -37,6 +38,13 @@ def _gather(y: Value) -> Gather | None:
     if not index.constant or x.constant or not is_traceable(x) or not is_traceable(y):
         return None
     return Gather(product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :]), index)
+
+
+@register
+@needs_context
+def folds_indices(context: Context, y: Term) -> bool:
+    """A back end that folds for itself, or has no gather, may know the chain as it is written."""
+    return context.rules.target.growth > 0 and bool(is_taken(context, y))
 
 
 @register
@@ -96,7 +104,9 @@ def _gathered(x: Value, steps: Sequence[Step], context: Context) -> Term | None:
             rows = rearrange(rows, index_map(shape, step.order), rows.shape)
         if hint(size_of(rows)) > _MOST_ROWS:
             return None
-    return build("index_select", (view(x, (outer, count, inner)), 1, view(rows, (size_of(rows),))), {})
+    return build(
+        "index_select", (view(x, (outer, count, inner)), 1, view(rows, (size_of(rows),))), {}
+    )
 
 
 def _untouched(step: Step) -> tuple[Dim, Dim]:

@@ -101,13 +101,16 @@ def pooled_in_place(context: Context, y: Term, f: Term, side: Value, m: IndexMap
     pooled = [
         axis
         for axis in range(2, x.rank)
-        if x.shape[axis] != y.shape[axis] or any(lists[n][axis] != _IDLE[n] for n in _IDLE & lists.keys())
+        if x.shape[axis] != y.shape[axis]
+        or any(lists[n][axis] != _IDLE[n] for n in _IDLE & lists.keys())
     ]
     if not pooled or any([piece.axis for piece in pieces].count(axis) != 1 for axis in pooled):
         return None
     groups = itertools.groupby(permuted(pieces, order), lambda p: p.axis if p.axis in pooled else 0)
     runs = [Piece(axis, product([piece.size for piece in group])) for axis, group in groups]
     first, *runs = runs if not runs[0].axis else [Piece(0, 1), *runs]
+    if [axis for axis, _ in runs if axis] != pooled and context.dialect.may_train:
+        return None  # The gradient of a maximum's tie goes to the first of its elements.
     if len(runs) == len(pooled) or len(runs) > 3 or (len(runs) == 3 and not _fits_3d(x, lists)):
         return None
 
@@ -131,7 +134,9 @@ def pooled_in_place(context: Context, y: Term, f: Term, side: Value, m: IndexMap
 
 def _by_axis(f: Term, y: Value) -> dict[str, tuple[Any, ...]]:
     """A pool's lists, with an entry for each axis of its operand."""
-    lists: dict[str, tuple[Dim, ...]] = {"output_size": y.shape} if "output_size" in f.op.params else {}
+    lists: dict[str, tuple[Dim, ...]] = (
+        {"output_size": y.shape} if "output_size" in f.op.params else {}
+    )
     for name in _IDLE.keys() & f.op.params.keys():
         values = f[name] if f[name] != () else f["kernel_size"]
         values = values if isinstance(values, tuple) else (values,)

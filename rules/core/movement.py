@@ -11,7 +11,7 @@ from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, inverted, refi
 from rewrite_engine.layouts.permutations import Permutation, is_identity, keeps_order, permuted
 from rewrite_engine.layouts.spelling import as_permutation, view
 
-from .frames import Frame, Member, build_frame, frame_of
+from .frames import INDICES, Frame, Member, build_frame, frame_of
 from .moves import (
     Conversion,
     Moved,
@@ -73,6 +73,8 @@ def following(context: Context, y: Term, f: Term, x: Value, m: IndexMap) -> Valu
     done = along_axis(member.shape, member.axes.index(frame.feature), shuffle)
     if (rest := then(inverted(done), m)) is None:
         return None
+    if rest.atoms and any(operand.role in INDICES for operand in frame.operands):
+        return None  # Each such form would give the operand a layout that nothing else has.
     if rest.atoms:
         result = _following(context, y, absorbed, frame, member, rest)
     else:

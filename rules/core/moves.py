@@ -112,7 +112,9 @@ def regrouping(
 def merging_reduced(term: Term, frame: Frame) -> Term:
     """The op with the neighbours among its reduced axes as one. Its results keep their order."""
     names = [name for name, role in frame.parameters.items() if role == "reduced"]
-    if len(names) != 1 or not isinstance(axes := term[names[0]], tuple) or not term.op.is_plain:
+    if len(names) != 1 or not isinstance(axes := term.arguments.get(names[0]), tuple):
+        return term
+    if not term.op.is_plain:
         return term
     groups = itertools.groupby(range(frame.rank), lambda axis: axis in axes or -1 - axis)
     runs = [list(run) for _, run in groups]

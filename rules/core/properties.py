@@ -144,6 +144,12 @@ def is_forbidden(context: Context, term: Term) -> bool:
 
 
 @register
+@needs_context
+def may_train(context: Context) -> bool:
+    return context.dialect.may_train
+
+
+@register
 def assume_finite(x: Any) -> bool:
     """Always true. `check` tries such a rule on no infinity and no NaN."""
     return True

@@ -13,7 +13,7 @@ from rewrite_engine.layouts.index_maps import IndexMap, index_map, inverted, ref
 from rewrite_engine.layouts.permutations import permuted
 from rewrite_engine.layouts.spelling import rearrange
 
-from .frames import Frame, Member
+from .frames import INDICES, Frame, Member
 
 register(inverted)
 
@@ -57,7 +57,7 @@ def feature_shuffle(frame: Frame, member: Member, m: IndexMap) -> IndexMap | Non
 def may_rewrite_weights(f: Term, frame: Frame, context: Context) -> bool:
     """Indices are small. Any other weight must be stored anew, and mean no more than it says."""
     pairs = zip(f.operands, frame.operands, strict=True)
-    weights = [x for x, m in pairs if m.axes is None and m.role not in ("picks", "indices")]
+    weights = [x for x, m in pairs if m.axes is None and m.role not in INDICES]
     is_stored = all(w.constant and not w.type.sealed for w in weights)
     is_noted = any(isinstance(note, tuple) for note in f.op.notes)
     return is_stored and not is_noted and (context.dialect.stores_weights or not weights)

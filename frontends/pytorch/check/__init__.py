@@ -90,6 +90,7 @@ class RuleChecker:
         self.seed = seed
         self.instances = instances
         self.dialect = TorchDialect(rules)
+        self.dialect.weight_of = running.read_contents
 
     def verdict(self, rules: Sequence[Rule], only: Sequence[str] = ()) -> Verdict:
         """On these rules together. With `only`, on those ops in place of a family."""

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from rewrite_engine.ir.dialect import IllTyped
-from rewrite_engine.ir.terms import MOVED, Op, Signature, Value
+from rewrite_engine.ir.terms import ABSORBED, MOVED, Op, Signature, Value
 from rewrite_engine.language.applying import RuleFailed, failure, outputs
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
 from rewrite_engine.language.matching import (
@@ -25,8 +25,11 @@ from rewrite_engine.language.unify import Bindings
 from .arguments import ArgumentSource, Style, Suggestions
 from .calls import CallBuilder, may_have_several_results, members
 from .running import Computed
+from .upstream import UpstreamSource
 
 _TRIES_PER_PNODE = 6
+_NOTES = {"is_moved": (MOVED,), "has_absorbed": (MOVED, ABSORBED)}
+"""By the property that asks for them. Only a rule's output bears these, and they change no value."""
 _HARD = 150
 """Calls per instance past which an attempt starts from its last find more often than afresh."""
 
@@ -104,6 +107,7 @@ class InstanceFinder:
 
     def attempt(self, is_small: bool = False) -> Instance | None:
         """One climb, in one style, until it reaches an instance or stops making headway."""
+        self.context.scratch.clear()
         style = Style.draw(self.random, is_small, self._literals)
         is_hard = self.calls > _HARD * self.found
         last = self._last.terms if self._last and is_hard and self.random.random() < 0.8 else {}
@@ -146,15 +150,16 @@ class InstanceFinder:
         for _ in range(_TRIES_PER_PNODE):
             self.calls += 1
             values = dict(state.values)
-            source = ArgumentSource(self.random, style, suggested, shapes)
+            kind = UpstreamSource if self.query.rule.reads_graph else ArgumentSource
+            source = kind(self.random, style, suggested, shapes)
             builder = CallBuilder(source, values, self._aliases, earlier)
             may_swap = name in self.context.rules.commutative and source.chance(0.2)
             try:
                 made = builder.make(name, pnode.pattern, may_swap)
                 term = Computed(self.context.dialect.normalised(made), made.data)
-                if pnode.pattern.kwargs.get("is_moved") is True:
-                    # Only a rule's output bears this note, and it changes no value.
-                    term.op = Op(term.name, term.op.params, term.op.variant, (MOVED,))
+                for asked, notes in _NOTES.items():
+                    if pnode.pattern.kwargs.get(asked) is True:
+                        term.op = Op(term.name, term.op.params, term.op.variant, notes)
                 return self._matched(state, pnode, term, values)
             except IllTyped as error:
                 self._note((depth, 0), str(error))
@@ -212,8 +217,11 @@ class InstanceFinder:
         roots = [state.values[name] for name in self.query.roots]
         if not all(isinstance(root, Value) for root in roots):
             raise _Miss((len(self._pnodes), 0), "what it rewrites was never a tensor")
+        bindings = state.bindings
+        if self.query.rule.reads_graph:
+            bindings = {name: state.resolve(value) for name, value in bindings.items()}
         try:
-            found = outputs(self.query, state.bindings, [r.type for r in roots], self.context)
+            found = outputs(self.query, bindings, [r.type for r in roots], self.context)
         except RuleFailed as error:
             return Instance(state.suggested, state.terms, state.values, fault=str(error))
         if not found:

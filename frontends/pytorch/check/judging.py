@@ -43,7 +43,8 @@ class Sides:
             part for value in (*roots, *answer) for part in running.parts(value, resolve)
         ]
         self._tolerance = max(_LEAST_TOLERANCE, *[TOLERANCES.get(v.dtype, 0) for v in self._parts])
-        self.leaves = list(dict.fromkeys(part for part in self._parts if isinstance(part, Leaf)))
+        leaves = [part for part in self._parts if isinstance(part, Leaf) and not part.is_known]
+        self.leaves = list(dict.fromkeys(leaves))
 
     def as_generated(self) -> Problem | None:
         left = tree_leaves([root.data for root in self._left])

@@ -28,12 +28,19 @@ Resolve = Callable[[Value], Value]
 class Leaf(Value):
     """An input of an instance."""
 
-    __slots__ = ("data",)
+    __slots__ = ("data", "is_known")
 
     def __init__(self, data: torch.Tensor, is_constant: bool) -> None:
+        self.is_known = False
+        """Whether the rule has read its contents, which must then stay."""
         number = data.item() if is_constant and not data.dim() and not data.is_complex() else None
         self.type = type_of(data)._replace(constant=is_constant, stored=is_constant, number=number)
         self.data = data
+
+
+def read_contents(leaf: Leaf) -> torch.Tensor:
+    leaf.is_known = True
+    return leaf.data
 
 
 Inputs = Mapping[Leaf, torch.Tensor]

@@ -189,7 +189,9 @@ class _Outputs:
     def _comes_of_a_copy(self, old: fx.Node) -> bool:
         """Whether a call that only lays its operand out anew had a say in the node's strides."""
         lowered = self.builder.lowered
-        return any(_lays_out(node, lowered.annotated) for node in lowered.strides.upstream(old))
+        upstream = lowered.strides.upstream(old)
+        is_laid_out = any(_lays_out(node, lowered.annotated) for node in upstream)
+        return is_laid_out and not all(map(lowered.strides.keeps_channels_last, upstream))
 
 
 def _lays_out(node: fx.Node, graph: Annotated) -> bool:

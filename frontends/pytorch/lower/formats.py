@@ -50,7 +50,9 @@ def formats(graph: Annotated, context: Context) -> Formats:
 def _reordered(graph: Annotated) -> dict[fx.Node, int]:
     """The inputs and copies that are channels-last, and the values that are so after those."""
     found: dict[fx.Node, int] = {}
-    asking = graph.calls_of(lambda op: bool({"memory_format", "dim_order"} & schemas.kinds(op).keys()))
+    asking = graph.calls_of(
+        lambda op: bool({"memory_format", "dim_order"} & schemas.kinds(op).keys())
+    )
     for node in graph.nodes:
         is_after = found and not found.keys().isdisjoint(node.all_input_nodes)
         is_asked = node in asking and asks_for_channels_last(asking[node])

@@ -94,6 +94,7 @@ class _Lowering:
         has_gradients = not is_edge and _may_train(annotated, boundary)
         # A graph whose weights are all placeholders has no place for an attribute.
         has_place = boundary.first_input or any(n.op == "get_attr" for n in annotated.stored)
+        dialect.may_train = has_gradients or boundary.hides_views
         dialect.stores_weights = boundary.folds_constants
         dialect.prices_constants = boundary.folds_constants and rules.target.growth > 0
         dialect.can_fold = dialect.prices_constants and bool(has_place)

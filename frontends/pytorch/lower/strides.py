@@ -64,6 +64,7 @@ class Strides:
         self._unless_image = families["contiguous_unless_image"]
         self._images = families["contiguous_or_channels_last"]
         self._keeps_gaps = families["keeps_gaps"]
+        self._cuts = {*families["cutting"], *families["splitting"]}
         self._free = free
         self._is_copy = False
         self._names: dict[Hashable, int] = defaultdict(itertools.count().__next__)
@@ -106,6 +107,22 @@ class Strides:
         return bool(after.dtype) and fakes.are_neighbours(
             given, merged_axes(before.shape, after.shape)
         )
+
+    def keeps_channels_last(self, node: fx.Node) -> bool:
+        """Whether its result is channels-last wherever the images that it reads are."""
+        values = self.graph.values
+        tensors = tensors_in(
+            [values.get(node), values.get(next(iter(self.depends_on(node)), node))]
+        )
+        if self[node].is_fixed or any(t.dim() != 4 or fakes.is_either_format(t) for t in tensors):
+            return False
+        op = self._op(node)
+        name = schemas.name_of(op) if op and not self._names_format(node) else ""
+        is_ordered = name in self._ordered_like_operand or name in self._unless_image
+        firm = [values[n] for n in self.depends_on(node) if self[n].is_fixed]
+        if is_ordered and any(len(_extents(tensor)) > 1 for tensor in firm):
+            return False
+        return is_ordered or name in self._images or name in self._cuts or is_item(node, values)
 
     def depends_on(self, node: fx.Node) -> list[fx.Node]:
         """The operands whose strides may decide the node's own."""
@@ -239,7 +256,12 @@ class Strides:
         values = self.graph.values
         tensors = [t for n in (node, *operands) for t in tensors_in(values.get(n))]
         is_known = all(self._facts[operand].is_known for operand in operands)
-        is_plain = is_known and all(map(fakes.is_contiguous, tensors))
+        name = schemas.name_of(op) if (op := self._op(node)) else ""
+        # These ask only whether an operand looks channels-last, and a part of a plain one does not.
+        takes_parts = name in self._images or name in self._unless_image
+        is_plain = is_known and all(
+            fakes.is_contiguous(t) or (takes_parts and _is_part_of_plain(t)) for t in tensors
+        )
         return is_plain and not self._may_see_unit_strides(node, operands)
 
     def _may_see_unit_strides(self, node: fx.Node, operands: list[fx.Node]) -> bool:
@@ -307,6 +329,12 @@ class Strides:
         """The same strides, with other unit axes."""
         exact, loose = (Layout(base, _spread(value, iter(_long(axes)))) for base, axes in facts[3:])
         return facts._replace(exact=exact, loose=loose)
+
+
+def _is_part_of_plain(tensor: torch.Tensor) -> bool:
+    if not fakes.is_strided(tensor) or any(map(fakes.is_unit, tensor.shape[1:])):
+        return False
+    return not fakes.is_expanded(tensor) and fakes.memory_order(tensor) == [*range(tensor.dim())]
 
 
 def _long(axes: tuple[int | None, ...]) -> list[int]:

@@ -75,7 +75,13 @@ class Terms:
         map_arg(written, operands.append)
         # Unlike `==`, `repr` parts 1, 1.0 and True.
         text = repr(map_arg(written, self.outlines.__getitem__))
-        by_rank = call and id(call.op), text, len(type.shape), not type.items, node in self.reformatted
+        by_rank = (
+            call and id(call.op),
+            text,
+            len(type.shape),
+            not type.items,
+            node in self.reformatted,
+        )
         if known := self._known.get(by_rank):
             if known[0].name == "permute":
                 _check_conversion(known[0], self.types[operands[0]].shape, type.shape, node)

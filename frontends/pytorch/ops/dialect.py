@@ -37,6 +37,7 @@ class TorchDialect:
         self._mode = mode
         self.can_fold = self.stores_weights = self.prices_constants = True
         """The last is false where the caller or a back end will fold what is left."""
+        self.may_train = True
         self.weight_of: Callable[[Any], torch.Tensor | None] = lambda _: None
         """For a leaf of the graph as given."""
         self._types: dict[Any, Type] = {}
@@ -52,7 +53,7 @@ class TorchDialect:
     @property
     def setting(self) -> Hashable:
         """What torch knows of a symbolic size is one graph's own."""
-        folding = self.can_fold, self.stores_weights, self.prices_constants
+        folding = self.can_fold, self.stores_weights, self.prices_constants, self.may_train
         return None if self.symbols.sources else (torch.get_default_dtype(), *folding)
 
     def op_name(self, op: object) -> str | None:
