@@ -12,7 +12,7 @@ from rewrite_engine.extract.extraction import extract
 from rewrite_engine.frontend import Frontend, Outcome, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.passes import MOST_READINGS, passes
+from rewrite_engine.language.passes import MOST_READINGS, only_read, passes
 from rewrite_engine.language.query import queries
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
@@ -69,7 +69,7 @@ class Pipeline:
         context = Context.continued(self.rules, lowered.dialect, self.cost is not None)
         context.cost = cost = CostModel(context, self.cost)
         for rules in passes(self.rules):
-            for _ in range(MOST_READINGS if rules and rules[0].reads_graph else 1):
+            for _ in range(MOST_READINGS if only_read(rules) else 1):
                 if graph is (graph := self._search(graph, rules, cost, describe)):
                     break
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
@@ -88,7 +88,7 @@ class Pipeline:
         with self.phase("saturate"):
             additions = Additions(graph, context, self.limits.rank)
             additions.find(compiled, halfway, describe, self.watched)
-            if rules and rules[0].reads_graph and not (additions.equal or self.watched):
+            if only_read(rules) and not (additions.equal or self.watched):
                 self.report.stop_reason = self.report.stop_reason.joined(additions.stop_reason)
                 return graph
             saturated = saturate(

@@ -12,8 +12,6 @@ from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-LARGEST_TABLE = 18.0
-"""In bits. What is too wide for this is left to the solver."""
 _LARGEST_REMEMBERED = 1024
 """In entries."""
 

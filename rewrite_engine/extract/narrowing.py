@@ -9,12 +9,14 @@ from collections.abc import Callable
 
 from rewrite_engine.extract.choices import Choices, Solution
 from rewrite_engine.extract.conversions import Conversions
-from rewrite_engine.extract.elimination import LARGEST_TABLE, Tables
+from rewrite_engine.extract.elimination import Tables
 from rewrite_engine.extract.problem import Option, Problem
 from rewrite_engine.extract.structure import Structure
 
-_LARGEST_COARSE_TABLE = 22.0
-"""In bits. A step takes tens of milliseconds then, and the solver would still take longer."""
+LARGEST_TABLE = 18.0
+"""In bits. What is too wide for this is chosen in two steps."""
+LARGEST_COARSE_TABLE = 22.0
+"""The same for each of those, past which the solver takes over."""
 
 Admits = Callable[[Option], bool] | None
 
@@ -32,7 +34,7 @@ def choose(
         return leaders.get(id(form)) is form
 
     coarse = Structure(problem, conversions, is_coarse, _is_free)
-    first = Choices(coarse, conversions, tables, _LARGEST_COARSE_TABLE).solve(deadline)
+    first = Choices(coarse, conversions, tables, LARGEST_COARSE_TABLE).solve(deadline)
     if not first.forms:
         return first
     chosen = {id(form) for forms in first.forms.values() for form in forms}
@@ -42,7 +44,7 @@ def choose(
         return leader is not None and (is_open or id(leader) in chosen)
 
     fine = Structure(problem, conversions, is_alike)
-    second = Choices(fine, conversions, tables, _LARGEST_COARSE_TABLE).solve(deadline)
+    second = Choices(fine, conversions, tables, LARGEST_COARSE_TABLE).solve(deadline)
     if second.ran_out_of_time:
         return first
     second.slack, second.ran_out_of_time = first.slack, first.ran_out_of_time

@@ -29,7 +29,13 @@ class GivenGraph:
 
     @functools.cached_property
     def users(self) -> list[list[int]]:
-        return self.graph.users()
+        """Those that an output needs."""
+        users: list[list[int]] = [[] for _ in self.graph.nodes]
+        for position in reversed(range(len(users))):
+            if users[position] or position in self.outputs:
+                for operand in set(self.graph.nodes[position].inputs):
+                    users[operand].append(position)
+        return [own[::-1] for own in users]
 
     @functools.cached_property
     def outputs(self) -> set[int]:

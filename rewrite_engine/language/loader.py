@@ -57,7 +57,9 @@ class Loader:
                 return
             rules[:] = [other for other in rules if other.name != rule.name]
         checker = Checker(self.rules, self.dialect, functions)
-        rules += map(checker.rule, [rule, rule.reversed()] if rule.two_way else [rule])
+        for direction in [rule, rule.reversed()] if rule.two_way else [rule]:
+            rules.append(checked := checker.rule(direction))
+            checked.is_built_in = is_built_in
 
     def add_file(self, path: Path, included_at: Location | None = None) -> None:
         try:

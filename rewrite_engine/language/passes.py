@@ -8,18 +8,30 @@ MOST_READINGS = 4
 
 
 def passes(rules: RuleSet) -> list[list[Rule]]:
-    """Those that read the graph come first: beside its layouts, their outputs would be too many.
+    """Replacements run before the equalities, which might hide a match, and again after.
 
-    Replacements run before the equalities, which might hide a match, and again after. Those of
-    conversions run only after: the conversions must first have their chance to cancel.
+    Those of conversions run only after: the conversions must first have their chance to cancel.
     """
-    readers = [rule for rule in rules.rules if rule.reads_graph]
-    equalities = [rule for rule in rules.rules if not rule.replace and not rule.reads_graph]
-    replacements = [rule for rule in rules.rules if rule.replace and not rule.reads_graph]
+    equalities = [rule for rule in rules.rules if not rule.replace]
+    replacements = [rule for rule in rules.rules if rule.replace]
     early = [
         rule
         for rule in replacements
         if equalities and not all(query.is_within(rules.conversions) for query in queries([rule]))
     ]
-    others = [own for own in (early, equalities, replacements) if own] or [[]]
-    return [readers] * bool(readers) + others
+    return [own for own in (early, *_readers_first(equalities), replacements) if own] or [[]]
+
+
+def _readers_first(equalities: list[Rule]) -> list[list[Rule]]:
+    """Each output of a rule that reads the graph would take on every layout, so they settle first.
+
+    Not beside a user's equalities, whose matches that might hide.
+    """
+    readers = [rule for rule in equalities if rule.reads_graph]
+    others = [rule for rule in equalities if not rule.reads_graph]
+    return [readers, others] if others and all(r.is_built_in for r in equalities) else [equalities]
+
+
+def only_read(rules: list[Rule]) -> bool:
+    """Whether a pass has nothing to search for, and other passes follow or come before."""
+    return bool(rules) and all(rule.reads_graph and rule.is_built_in for rule in rules)

@@ -58,6 +58,7 @@ class Rule:
         self.name = name
         self.location = location
         self.replace = replace
+        self.is_built_in = False
         self.two_way = two_way
         self.roots = listed(pattern)
         self.given = listed(given)

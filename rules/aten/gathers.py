@@ -22,22 +22,33 @@ _MOST_ROWS = 1 << 16
 
 
 class Gather(NamedTuple):
-    outer: Dim
-    size: Dim
-    inner: Dim
-    index: Value  # type: ignore[assignment]
+    """An `index_select` or a `roll`. Its `shape` is its operand's, with the other axes as two."""
+
+    term: Term
+    shape: Shape
+    first_axis: int
+
+    def of(self, rows: Value, context: Context) -> Term:
+        """The same op on a tensor that has those axes too."""
+        name = "dims" if self.term.name == "roll" else "dim"
+        shift, axes = 1 - self.first_axis, self.term[name]
+        axes = axes + shift if name == "dim" else tuple([axis + shift for axis in axes])
+        arguments = self.term.arguments | {"self": rows, name: axes}
+        return context.dialect.build(self.term.name, (), arguments)
 
 
 Step = Gather | IndexMap
 
 
 def _gather(y: Value) -> Gather | None:
-    if not isinstance(y, Term) or y.name != "index_select" or not y.op.is_plain or not y.rank:
+    if not isinstance(y, Term) or y.name not in ("index_select", "roll") or not y.op.is_plain:
         return None
-    (x, index), axis = y.operands, y["dim"]
-    if not index.constant or x.constant or not is_traceable(x) or not is_traceable(y):
+    (x, *index), axes = y.operands, y["dims"] if y.name == "roll" else (y["dim"],)
+    is_known = all(i.constant for i in index) and not is_symbolic((*y.op.params.values(),))
+    if not (is_known and axes and y.rank and is_traceable(x) and is_traceable(y)) or x.constant:
         return None
-    return Gather(product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :]), index)
+    first, end = min(axes), max(axes) + 1
+    return Gather(y, (product(x.shape[:first]), *x.shape[first:end], product(x.shape[end:])), first)
 
 
 @register
@@ -89,7 +100,7 @@ def _gathered(x: Value, steps: Sequence[Step], context: Context) -> Term | None:
     outers, inners = zip(*map(_untouched, steps), strict=True)
     outer, inner = common_factor(outers), common_factor(inners)
     count = quotient(size_of(x), outer * inner)
-    is_as_long = all(isinstance(step, Gather) and step.inner == inner for step in steps)
+    is_as_long = all(isinstance(step, Gather) and step.shape[-1] == inner for step in steps)
     is_short = hint(inner) * x.dtype.itemsize < _SHORTEST_ROW and not is_as_long
     if not isinstance(count, int) or count > _MOST_ROWS or is_short:
         return None
@@ -99,7 +110,7 @@ def _gathered(x: Value, steps: Sequence[Step], context: Context) -> Term | None:
         if is_symbolic(shape := _between(step, outer, inner)):
             return None
         if isinstance(step, Gather):
-            rows = build("index_select", (view(rows, shape), 1, step.index), {})
+            rows = step.of(view(rows, shape), context)
         else:
             rows = rearrange(rows, index_map(shape, step.order), rows.shape)
         if hint(size_of(rows)) > _MOST_ROWS:
@@ -112,14 +123,14 @@ def _gathered(x: Value, steps: Sequence[Step], context: Context) -> Term | None:
 def _untouched(step: Step) -> tuple[Dim, Dim]:
     """How many blocks it treats alike, and how many elements stay side by side."""
     if isinstance(step, Gather):
-        return step.outer, step.inner
+        return step.shape[0], step.shape[-1]
     atoms, order = step
     return atoms[0] if order[0] == 0 else 1, atoms[-1] if order[-1] == len(order) - 1 else 1
 
 
 def _between(step: Step, outer: Dim, inner: Dim) -> Shape:
     """The shape in which the step takes the rows of one block."""
-    first, *middle, last = step[:3] if isinstance(step, Gather) else step.atoms
+    first, *middle, last = step.shape if isinstance(step, Gather) else step.atoms
     return quotient(first, outer) or 0, *middle, quotient(last, inner) or 0
 
 

@@ -198,7 +198,10 @@ def are_neighbours(axes: Sequence[int]) -> bool:
 def _member(frame: Frame, type: Type, role: str, named: set[int]) -> Member | None:
     shape, every_axis = type.shape, tuple(range(frame.rank))
     if role in _UNMOVED:
-        return Member(shape, None, role=role)
+        # A result that is lost still has a type.
+        return Member(
+            shape, every_axis if role == "lost" and len(shape) == frame.rank else None, role=role
+        )
     if len(shape) < _LEAST_RANKS.get(role, 0):
         return None
     frame.pinned = max(frame.pinned, _PINNED_BY_ROLE.get(role, 0))

@@ -134,7 +134,8 @@ def our_solve():
 @pytest.mark.parametrize("is_caller_first", [False, True])
 def test_the_callers_highs_has_its_own_number_of_threads(is_caller_first, monkeypatch):
     # With no room for a table, the choice is the solver's.
-    monkeypatch.setattr("rewrite_engine.extract.choices.LARGEST_TABLE", -1)
+    monkeypatch.setattr("rewrite_engine.extract.narrowing.LARGEST_TABLE", -1)
+    monkeypatch.setattr("rewrite_engine.extract.narrowing.LARGEST_COARSE_TABLE", -1)
     statuses, run = [], highspy.Highs.run
     monkeypatch.setattr(highspy.Highs, "run", lambda solver: statuses.append(run(solver)))
 

@@ -12,7 +12,7 @@ from graphs import captured, op_names, optimized
 
 from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, Var, optimize
-from rewrite_engine.extract import choices, elimination, ilp, program
+from rewrite_engine.extract import narrowing, ilp, program
 from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.extract.extraction import extract
@@ -27,12 +27,13 @@ from rewrite_engine.search.saturated import ENode, Saturated
 TYPE = Type((2,), DType("float32", 4))
 
 
-@pytest.fixture(params=["dynamic programming", "integer program"])
+@pytest.fixture(params=["dynamic programming", "two steps", "integer program"])
 def method(request, monkeypatch):
     """With no room for a table, every choice is the solver's."""
+    if request.param != "dynamic programming":
+        monkeypatch.setattr(narrowing, "LARGEST_TABLE", -1)
     if request.param == "integer program":
-        monkeypatch.setattr(choices, "LARGEST_TABLE", -1)
-        monkeypatch.setattr(elimination, "LARGEST_TABLE", -1)
+        monkeypatch.setattr(narrowing, "LARGEST_COARSE_TABLE", -1)
 
 
 def brute_force(options, roots):

@@ -14,7 +14,16 @@ from .memory import Trail
 
 _SHARED = "it makes an output that shares memory, and must go on sharing it"
 _STRIDES = "it decides the strides of an output"
-_LAY_OUT = ("contiguous", "cat", "concat", "concatenate", "pad", "constant_pad_nd", "repeat")
+_LAY_OUT = (
+    "contiguous",
+    "cat",
+    "concat",
+    "concatenate",
+    "stack",
+    "pad",
+    "constant_pad_nd",
+    "repeat",
+)
 
 
 def finish_outputs(

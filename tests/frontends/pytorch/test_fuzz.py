@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, given, reject, seed, settings
 
 from rewrite_engine import RewriteError
 from rewrite_engine.api.rule_sets import rule_set
+from rewrite_engine.frontends.pytorch.check.calls import members
 from rewrite_engine.frontends.pytorch.emit import (
     folding,
     gradients,
@@ -57,9 +58,9 @@ def test_the_generator_calls_every_op_that_has_a_description():
     def name(op):
         return spelling.RESPELLED.get(op, op)
 
-    descriptions = rule_set(None).descriptions
-    missing = {name(op) for op, found in descriptions.items() if any(d.roles for d in found)}
-    missing -= {"pointwise", "per_tensor", *(op for op, _ in recipes.pointwise_ops())}
+    rules = rule_set(None)
+    missing = {*map(name, members("described", rules))} - {*members("pointwise", rules)}
+    missing |= {"einsum", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
     assert len(missing) > 80
     for number in range(20_000):
         steps = Generator(random.Random(number).randrange, False).run().values.values()

@@ -1,6 +1,7 @@
 """A program, a route and options; and the whole trial of one such case."""
 
 import functools
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +13,12 @@ from fuzzing.programs import DYNAMIC, ROUNDED, Program, Step
 from fuzzing.recipes import RECIPES
 from rewrite_engine import Limits, ModelError, optimize
 
-RULE_SETS = [["layout"], ["layout", "matmul"], ["layout", "matmul", "fusion"], ["fusion"]]
+RULE_SETS = [
+    ["layout"],
+    ["layout", "matmul", "kernels"],
+    ["layout", "matmul", "fusion"],
+    ["fusion"],
+]
 
 
 class Untraceable(Exception):
@@ -32,6 +38,10 @@ class Case:
         return f"{self.route}, dynamic={self.is_dynamic}, {self.options}\n{self.program}"
 
 
+def within_three_axes(term):
+    return math.inf if any(value.rank > 3 for value in (term, *term.operands)) else None
+
+
 def new_case(below, route, recipes=RECIPES):
     is_dynamic = route in routes.DYNAMIC_ROUTES and below(2) == 1
     g = Generator(below, is_dynamic, recipes)
@@ -43,6 +53,8 @@ def new_case(below, route, recipes=RECIPES):
     options["limits"] = g.pick(
         [Limits(nodes=100)] * 37 + [None, *(Limits(iterations=n) for n in (1, 2))]
     )
+    if route is not routes.compiled and g.one_in(12):
+        options["cost"] = within_three_axes
     if route is not routes.traced and g.one_in(12):
         options |= {"free_inputs": [0] * below(2), "free_outputs": [0] * below(2)}
     saves = g.one_in(50 if route is routes.by_hand else 4)
@@ -206,7 +218,7 @@ _FOLLOWS_FORMAT = ["cat", "stack", "pad"]
 _FOLLOWS_FORMAT += [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (2, 3)]
 _ATTENTION = "scaled_dot_product_attention"
 _READS_INDICES = ("index_select", "index_fill", "index_add", "index_copy", "gather", "scatter")
-_READS_INDICES += ("scatter_add", "scatter_reduce")
+_READS_INDICES += ("scatter_add", "scatter_reduce", "index")
 
 
 def _compare_training(case):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fuzzing import hazards  # noqa: F401 (adds its recipes)
+from fuzzing import hazards, movement  # noqa: F401 (they add their recipes)
 from fuzzing.programs import (
     DYNAMIC,
     EXACT,
@@ -23,7 +23,16 @@ from fuzzing.programs import (
 )
 from fuzzing.recipes import RECIPES, permute
 
-_EXTENTS = [(2, 3, 4, 5), (3,), (2,), (2, 1, 3, 4), (2, 4, 6, 3), (2, 3, 1), (2, 3, 0, 1, 2, 3)]
+_EXTENTS = [
+    (2, 3, 4, 5),
+    (3,),
+    (2,),
+    (2, 1, 3, 4),
+    (2, 4, 6, 3),
+    (4, 6, 8),
+    (2, 3, 1),
+    (2, 3, 0, 1, 2, 3),
+]
 _DTYPES = [torch.float32] * 8 + [torch.float64, torch.int64, torch.float16, torch.int8, torch.bool]
 _LARGEST = 4000
 

@@ -334,17 +334,6 @@ def product(g, x):
     return g.call(op, x, other, **rounded)
 
 
-@recipe(3)
-def convolution(g, x):
-    spatial = g.pick([x.rank - 2] * (x.rank in (3, 4, 5) and 0 not in x.shape))
-    outer = g.pick([2, x.shape[1]])
-    weight = g.weight([outer, x.shape[1], *[g.pick([1, 2])] * spatial], x.dtype, (-0.5, 0.5))
-    bias = g.weight([outer], x.dtype) if g.one_in(2) else None
-    y = g.call(f"conv{spatial}d", x, weight, bias, **rounded)
-    norms = ["batch_norm", "_native_batch_norm_legit_no_training"]
-    return batch_norm(g, y, g.pick(norms)) if g.one_in(2) else y
-
-
 @recipe(2)
 def quantize(g, x):
     g.pick([x] * (x.dtype == torch.float32 and x.rank > 0 and 0 not in x.shape))
