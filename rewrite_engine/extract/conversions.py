@@ -6,6 +6,7 @@ chosen cost more, it is *priced*: each one as the cheapest chain through the val
 """
 
 import functools
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -44,12 +45,21 @@ class Estimate(NamedTuple):
     permute: float
     view: float
     likeness: Likeness
+    apart: tuple[tuple[int, int], ...] = ()
+    """The pairs of orders that no one permute is between,"""
+    further: float = 0.0
+    """and what those cost besides."""
 
     def matrix(self) -> Matrix:
         order, sizes, sequence = (np.equal.outer(n, n) for n in zip(*self.likeness, strict=True))
         # Without a view, a permute keeps the sizes of the axes, and changes their sequence.
         matrix = np.where(order, self.view, self.permute + self.view * (~sizes | sequence))
         np.fill_diagonal(matrix, 0)
+        if self.apart:
+            orders = [number for number, _, _ in self.likeness]
+            extra = np.zeros((max(orders) + 1,) * 2)
+            extra[*zip(*self.apart, strict=True)] = self.further
+            matrix += (extra + extra.T)[np.ix_(orders, orders)]
         return _bordered(matrix)
 
 
@@ -96,14 +106,26 @@ class Conversions:
         problem = self.problem
         if not self._converts(value) or self._is_priced(value):
             return None
-        _, permute, view = self._floor(value)
+        least, permute, view = self._floor(value)
         numbers: dict[Hashable, int] = {}
         likeness = []
         for eclass, shape in map(problem.layouts.__getitem__, layouts):
             sizes, sequence = _traits(shape)
             traits = eclass, sizes, sequence or (eclass, None)
             likeness.append(tuple([numbers.setdefault(trait, len(numbers)) for trait in traits]))
-        return Estimate(permute, view, tuple(likeness))
+        orders = [order for order in numbers if type(order) is int]
+        if len(orders) < 3 or not least:
+            return Estimate(permute, view, tuple(likeness))
+        pairs = itertools.combinations(orders, 2)
+        apart = [(numbers[a], numbers[b]) for a, b in pairs if self._are_apart(value, a, b)]
+        # Past that, the value had better be computed again, which an estimate leaves out.
+        again = min([form.cost for form in problem.forms[value] if form.cost], default=0.0)
+        further = min(least, max(again - least, 0.0)) if apart else 0.0
+        return Estimate(permute, view, tuple(likeness), tuple(apart), further)
+
+    def _are_apart(self, value: int, start: int, end: int) -> bool:
+        m = self._map(start, end)
+        return m is None or len(m.atoms) > self.problem.ceiling(value)
 
     def _converts(self, value: int) -> bool:
         forms = self.problem.forms[value]

@@ -29,7 +29,11 @@ def value_table(prices: Estimate | Matrix, wiring: Wiring, costs: Sequence[Seque
     """`costs` are those of the forms, for each column that is made."""
     if not isinstance(prices, Estimate):
         table = _converting(prices, wiring)
-    elif prices.view <= prices.permute and math.prod(wiring.shape) <= _LARGEST_REMEMBERED:
+    elif (
+        prices.view <= prices.permute
+        and not prices.further
+        and math.prod(wiring.shape) <= _LARGEST_REMEMBERED
+    ):
         permutes, views = _counts(prices.likeness, wiring)
         table = permutes * prices.permute + views * prices.view
     else:

@@ -19,6 +19,7 @@ from rewrite_engine.language.unify import Bindings, same
 class GivenGraph:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
+        self._names: set[str] | None = None
         self._values: dict[int, GivenTerm | GivenLeaf] = {}
 
     def __getitem__(self, position: int) -> "GivenTerm | GivenLeaf":
@@ -49,11 +50,19 @@ class GivenGraph:
                 groups[node.op.name, node.op.variant].append(position)
         return groups
 
+    def _groups(self, pnode: PatternNode, context: Context) -> Iterator[list[int]]:
+        nodes = self.graph.nodes
+        return (own for own in self._by_op.values() if op_fits(pnode, nodes[own[0]].op, context))
+
+    def has_ops(self, query: Query, context: Context) -> bool:
+        if self._names is None:
+            ops = [self.graph.nodes[own[0]].op for own in self._by_op.values()]
+            self._names = set().union(*map(context.names_of, ops))
+        return not any(map(self._names.isdisjoint, query.op_names))
+
     def fitting(self, pnode: PatternNode, context: Context) -> list["GivenTerm | GivenLeaf"]:
         """The nodes whose ops have a name that the p-node takes, in the graph's order."""
-        nodes = self.graph.nodes
-        groups = [own for own in self._by_op.values() if op_fits(pnode, nodes[own[0]].op, context)]
-        return [self[position] for position in sorted([i for own in groups for i in own])]
+        return [self[i] for i in sorted([i for own in self._groups(pnode, context) for i in own])]
 
     def forget(self) -> None:
         """Its values refer back to it, and would be left for the cycle collector."""
@@ -75,16 +84,20 @@ class GivenLeaf(Value):
 
 
 class GivenTerm(Matched):
-    __slots__ = ("home", "position")
+    __slots__ = ("_operands", "home", "position")
 
     def __init__(self, home: GivenGraph, position: int) -> None:
+        self._operands: tuple[Value, ...] | None = None
         node = home.graph.nodes[position]
         self.op, self.type, self.owner, self._arguments = node.op, node.type, "", None
         self.home, self.position = home, position
 
     @property
     def operands(self) -> tuple[Value, ...]:  # type: ignore[override]
-        return tuple(map(self.home.__getitem__, self.home.graph.nodes[self.position].inputs))
+        if self._operands is None:
+            inputs = self.home.graph.nodes[self.position].inputs
+            self._operands = tuple(map(self.home.__getitem__, inputs))
+        return self._operands
 
 
 Given = GivenTerm | GivenLeaf
@@ -114,7 +127,7 @@ def given_matches(query: Query, graph: GivenGraph, context: Context) -> Iterator
                 if all(same(bindings.get(name, value), value) for name, value in fit.items()):
                     yield from extended(count + 1, bindings | fit)
 
-    return extended(0, {})
+    return extended(0, {}) if graph.has_ops(query, context) else iter(())
 
 
 def _candidates(

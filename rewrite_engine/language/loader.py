@@ -128,6 +128,9 @@ class _File:
                 refusal = self.checker.cost(line)
                 refusal.output = reason[1:-1]
                 self.rules.refusals.append(refusal)
+            case "needs":
+                names = self._op_names(children[1].children)
+                self.rules.needs.update(dict.fromkeys(names, children[0][1:-1]))
             case "conversion":
                 self.rules.conversions.update(self._single_ops(children[0].children))
             case "commutative":

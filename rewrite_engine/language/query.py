@@ -108,6 +108,11 @@ class Query:
         return evaluator(self.rule.output)
 
     @functools.cached_property
+    def op_names(self) -> list[tuple[str, ...]]:
+        """For each p-node that names ops or families, those."""
+        return [pnode.pattern.op for pnode in self.pnodes if not pnode.pattern.step]
+
+    @functools.cached_property
     def placed_roots(self) -> list[tuple[str, int | None]]:
         """Each root with the position of its p-node; `None` for one that is a bare variable."""
         places = {pnode.owner: place for place, pnode in enumerate(self.pnodes)}

@@ -223,6 +223,8 @@ class RuleSet:
     """The function that the target's `judge` names."""
     families: dict[str, tuple[str, ...]] = field(default_factory=dict)
     descriptions: dict[str, tuple[Description, ...]] = field(default_factory=dict)
+    needs: dict[str, str] = field(default_factory=dict)
+    """By op or family: what it asks of a layout, in the report's words."""
     conversions: set[str] = field(default_factory=set)
     commutative: set[str] = field(default_factory=set)
     files: set[str] = field(default_factory=set)

@@ -38,6 +38,7 @@ _TOKEN_WORDS = {
     "_EQUALS": "`=`",
     "_TARGET": "`target`",
     "_REFUSE": "`refuse`",
+    "_NEEDS": "`needs`",
     "REPEAT_OPEN": "`?(`",
     "DIVIDE": "`/`",
     "$END": "the end of the file",
@@ -103,7 +104,7 @@ class Source:
         expected = sorted(map(_spelled, accepted - _OPERATORS or accepted))
         found = _TOKEN_WORDS["$END"] if token.type == "$END" else f"`{token}`"
         keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
-        if token in ("target", "refuse") and token in keywords:
+        if token in ("target", "refuse", "needs") and token in keywords:
             return RuleError(f"`{token}` takes a text in quotes first", self.locate(token))
         message = f"expected {' or '.join(expected)}, found {found}"
         message += self._slip(token, accepted) or did_you_mean(str(token), keywords)

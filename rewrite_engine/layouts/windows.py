@@ -5,12 +5,15 @@ spaced positions along each, and lists those axes in the order of the result. Ea
 gives `None` where no axes fit all that is asked of them.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rewrite_engine.ir.sizes import Dim, Shape, hint, product, quotient
 from rewrite_engine.layouts.index_maps import IndexMap, index_map, refine
 from rewrite_engine.layouts.permutations import permuted
+
+_cached = functools.lru_cache(maxsize=1 << 12)
 
 
 class Span(NamedTuple):
@@ -39,14 +42,17 @@ def _spans(shape: Shape) -> list[Span]:
     return [_whole(product(shape[:axis]), size) for axis, size in enumerate(shape)]
 
 
+@_cached
 def whole(size: Dim) -> Window:
     return window([_whole(1, size)])
 
 
+@_cached
 def of_map(m: IndexMap, size: Dim) -> Window:
     return window(permuted(_spans(m.atoms), m.order)) if m.atoms else whole(size)
 
 
+@_cached
 def of_slice(shape: Shape, axis: int, start: int, step: int, count: Dim) -> Window:
     spans = _spans(shape)
     spans[axis] = spans[axis]._replace(start=start, step=step, count=count)
@@ -122,7 +128,8 @@ def _cut_up(span: Span, sizes: Sequence[Dim]) -> list[Span] | None:
     return [*pieces, span]
 
 
-def refined(w: Window, shape: Shape) -> list[Span] | None:
+@_cached
+def refined(w: Window, shape: Shape) -> Sequence[Span] | None:
     """With no span across two axes of this shape of the tensor."""
     placed = in_place(w)
     if (refinement := refine(tuple([span.size for span in placed]), shape)) is None:
@@ -159,6 +166,7 @@ def _by_result(w: Window, shape: Shape) -> list[list[Span]] | None:
     return [*[[pieces[i] for i in own] for own in refinement.second], single]
 
 
+@_cached
 def within(first: Window, second: Window) -> Window | None:
     """What `second` takes of what `first` has taken."""
     placed = in_place(second)
@@ -175,6 +183,7 @@ def within(first: Window, second: Window) -> Window | None:
     return window(spans)
 
 
+@_cached
 def joined(first: Window, second: Window, outer: Dim) -> Window | None:
     """The two side by side, along an axis before which each has `outer` elements."""
     sides = []

@@ -35,6 +35,8 @@ class Causes:
         self._kind = functools.cache(self._classify)
         self._described: dict[Signature, _Kind] = {}
         self._holders: dict[int, str] = {}
+        self.needs: dict[str, str] = {}
+        """What the rules say of each op that has been named as a cause."""
 
     @functools.cached_property
     def _users(self) -> list[list[int]]:
@@ -101,7 +103,11 @@ class Causes:
         return [operand for operand in nodes[index].inputs if not nodes[operand].type.constant]
 
     def _name(self, index: int) -> str:
-        return self.graph.nodes[index].op.name
+        op, needs = self.graph.nodes[index].op, self.context.rules.needs
+        if op.name not in self.needs and op.variant != OPAQUE:
+            names = self.context.names_of(op)
+            self.needs |= {op.name: text for name, text in needs.items() if name in names}
+        return op.name
 
     def _passes_on(self, index: int) -> bool:
         return self._kind(index) is _Kind.PASSES_ON

@@ -90,6 +90,8 @@ class Report:
     input_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
     """For each freed input: the model now takes `x.permute(order)`."""
     output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    needs: dict[str, str] = field(default_factory=dict)
+    """What the ops on either side of a permute that is left ask of a layout."""
 
     def copy(self) -> "Report":
         """One that shares nothing that a run changes."""
@@ -113,6 +115,7 @@ class Report:
         total.extraction_gap = max(self.extraction_gap, other.extraction_gap)
         if other.target:
             total.target = self.target + other.target if self.target else other.target
+        total.needs |= other.needs
         total.input_orders |= other.input_orders
         total.output_orders |= other.output_orders
         return total
@@ -193,7 +196,15 @@ class Report:
             counts[cause] += 1
             sizes[cause] += permute.bytes
         lines = [f"{counts[c]:>5} x {c} ({size:,} bytes)" for c, size in sizes.most_common()]
+        for text in reasons(self):
+            lines += textwrap.wrap(text, 100, initial_indent="  ", subsequent_indent="    ")
         return ["", "permutes left", *lines] if lines else []
+
+
+def reasons(report: Report) -> list[str]:
+    """Why the permutes that are left stay, op by op."""
+    named = [name for left in report.remaining for name in (left.producer, *left.consumers)]
+    return [f"{op} needs {report.needs[op]}." for op in dict.fromkeys(named) if op in report.needs]
 
 
 def feeding(report: Report) -> list[str]:

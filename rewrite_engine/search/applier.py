@@ -1,6 +1,6 @@
 """Answering a key: the rule's conditions and output run, and the e-graph is told the outcome."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 
 from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
@@ -110,7 +110,7 @@ class Applier:
         return encoded
 
     def _encode(self, query: Query, roots: list[Value], values: Sequence[Value]) -> _Output:
-        output = _Output(_highest_rank(values), [], [], [])
+        output = _Output(_highest_rank(values, self._hidden), [], [], [])
         for root, value, (name, position) in zip(roots, values, query.placed_roots, strict=True):
             output.actions.append(self._outliner.equality(root, value))
             if position is None or not isinstance(root, Term):
@@ -140,8 +140,8 @@ class Applier:
         return tuple(dict.fromkeys([*earlier, rule]))
 
 
-def _highest_rank(outputs: Sequence[Value]) -> int:
-    """Of the terms that a rule built."""
+def _highest_rank(outputs: Sequence[Value], hidden: Container[str]) -> int:
+    """Of the terms that a rule built. An edge has no rank until extraction spells it."""
     terms = [value for value in outputs if type(value) is Term]
     seen = set(terms)
     for term in terms:
@@ -149,4 +149,5 @@ def _highest_rank(outputs: Sequence[Value]) -> int:
             if type(operand) is Term and operand not in seen:
                 seen.add(operand)
                 terms.append(operand)
-    return max([len(term.type.shape) for term in terms], default=0)
+    forms = [term for term in terms if term.op.name not in hidden]
+    return max([len(x.type.shape) for term in forms for x in (term, *term.operands)], default=0)

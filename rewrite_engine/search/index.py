@@ -69,6 +69,7 @@ class Index:
         """A signature, which of its fits, and what that binds at the first p-node of its kind."""
         self._kinds: dict[Hashable, Kind] = {}
         self._wanted: list[Kind] = []
+        self._names: set[str] = set()
         self._read: set[str] = set()
         self._by_op: dict[tuple[str, str], tuple[list[int], list[tuple[Kind, Matcher]]]] = {}
         self._memos: dict[int, dict[Any, Any]] = {}
@@ -76,6 +77,10 @@ class Index:
 
     def kind(self, query: Query, pnode: PatternNode) -> Kind:
         return self._kinds.get(pnode.kind) or self._kinds.setdefault(pnode.kind, Kind(pnode, query))
+
+    def has_ops(self, query: Query) -> bool:
+        """Whether each p-node has some signature so far with an op of a name that it takes."""
+        return not any(map(self._names.isdisjoint, query.op_names))
 
     def want(self, kind: Kind) -> None:
         """No signature is tried at a p-node until a query has a use for the outcome."""
@@ -93,6 +98,8 @@ class Index:
         op = self.signatures[number].op
         if (entry := self._by_op.get((op.name, op.variant))) is None:
             entry = self._by_op[op.name, op.variant] = [], self._matchers(self._wanted, number)
+            self._names |= self.context.names_of(op)
+            self.has_news = True
         entry[0].append(number)
         if entry[1]:
             self._try(number, entry[1])

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.query import Query
 from rewrite_engine.search.egraph import ASK, EGraph, Step, inserting, numbered
-from rewrite_engine.search.index import Index, Wiring
+from rewrite_engine.search.index import Index, Kind, Wiring
 
 _cached = functools.lru_cache(maxsize=1 << 12)
 
@@ -54,7 +54,7 @@ class Joins:
         """Of the queries that have begun, in that order. Their questions begin with these."""
         self.counters: dict[str, Query] = {}
         """By the egglog rule that finds its matches."""
-        self._kinds = {q: [index.kind(q, pnode) for pnode in q.pnodes] for q in queries}
+        self._kinds: dict[Query, list[Kind]] = {}
         self._idle = list(queries)
         self._prefixes: list[_Prefix] = []
         self._fillers: dict[str, str] = {}
@@ -65,7 +65,7 @@ class Joins:
         self, graph: Graph, signatures: list[int], refs: list[int], tops: list[int]
     ) -> None:
         """What only the graph as it was given can say, if a query asks."""
-        pnodes = [pnode for query in self._kinds for pnode in query.pnodes]
+        pnodes = [pnode for query in self._idle for pnode in query.pnodes]
         if any(pnode.is_repeated for pnode in pnodes):
             self._add_fact("given", list(zip(signatures, tops, strict=True)))
         if any(pnode.needs_single_user for pnode in pnodes):
@@ -102,6 +102,10 @@ class Joins:
                             self._continue(prefix, wiring)
 
     def _begin(self, query: Query) -> bool:
+        if not self.index.has_ops(query) and query.rule.name != self.watched:
+            return False
+        if query not in self._kinds:
+            self._kinds[query] = [self.index.kind(query, pnode) for pnode in query.pnodes]
         # The last is mostly the rarest: the op at the bottom, or the one that is `given`.
         for kind in reversed(self._kinds[query]):
             if not kind.is_wanted:

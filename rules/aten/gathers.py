@@ -77,7 +77,9 @@ def one_gather(context: Context, y: Term) -> Value | None:
             break
     if count < 2 or (whole := _gathered(source, steps[-count:], context)) is None:
         return None
-    numbers = context.dialect.contents(whole["index"])
+    # Gathers along axes of their own cannot undo each other.
+    starts = [step.shape[0] for step in steps[-count:] if isinstance(step, Gather)]
+    numbers = context.dialect.contents(whole["index"]) if len({*starts}) < count else None
     if numbers is not None and numbers.tolist() == list(range(hint(whole.operands[0].shape[1]))):
         return view(source, y.shape)
     return view(whole, y.shape)

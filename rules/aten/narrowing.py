@@ -1,7 +1,7 @@
 """A cut of a product's features, as a smaller product with a cut of its weights."""
 
 from rewrite_engine.ir.sizes import Shape, hint, product, quotient
-from rewrite_engine.ir.terms import Ahead, Term, Value
+from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.as_given import readers
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.registry import needs_context, reads_graph, register
@@ -102,7 +102,7 @@ def _along(x: Value, axis: int, spans: list[Span], outer: object) -> tuple[Cut, 
 
 def _operand(cut: Cut, shape: Shape, context: Context, depth: int) -> Value | None:
     if cut.source.constant:
-        return spelled(cut, shape, context) if cut.source.type.ahead is Ahead.ALL else None
+        return spelled(cut, shape, context) if cut.source.type.is_free else None
     found = origins(cut.source, context)
     if any(readers(source)[1:] for source, _ in found):
         return None

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from graphs import optimized
+from optimizing import Function
 
-from rewrite_engine import Limits
+from rewrite_engine import Limits, optimize
 
 X = torch.randn(4, 4, 4)
 
@@ -54,3 +55,14 @@ def test_an_op_that_shares_the_layout_is_a_cause():
 def test_a_view_that_two_permutes_cannot_meet_across_is_a_cause():
     found = causes(lambda x: x.t().reshape(2, 3).t(), torch.randn(2, 3))
     assert found == [("input", ("view",)), ("view", ("output",))]
+
+
+def test_the_report_says_why_attention_keeps_its_permutes():
+    def function(m, x):
+        q = torch.nn.functional.linear(x, m.w).view(2, 5, 3, 4).transpose(1, 2)
+        return torch.nn.functional.scaled_dot_product_attention(q, q, q)
+
+    result = optimize(Function(function, w=torch.randn(12, 6)), torch.randn(2, 5, 6))
+    reason = "scaled_dot_product_attention needs the heads before the tokens"
+    assert reason in str(result.report) and reason in result.to_html()
+    assert result.report.to_dict()["needs"]["linear"] == "the features last"

@@ -37,6 +37,7 @@ def count(lowered: Lowered, graph: Graph, emitted: Emitted, report: Report) -> N
                 _obstacle(source, lowered) if node.op.variant == OPAQUE else "",
             )
         )
+    report.needs |= causes.needs
 
 
 def _obstacle(permute: fx.Node, lowered: Lowered) -> str:

@@ -1,7 +1,8 @@
 """Doing work on constants now, and not at every run."""
 
 import hashlib
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
@@ -152,16 +153,34 @@ def _split_in_training(
         attribute(annotated.module, n.target) for n in annotated.nodes if n.op == "call_module"
     ]
     in_modules = {fakes.storage_of(p) for module in called for p in module.parameters()}
-    weights = [folding.leaves[index] for index in chosen]
-    forms = Counter(tied[weight][0] for weight in weights if weight is not None)
+    forms = defaultdict(list)
+    for index in chosen:
+        if (weight := folding.leaves[index]) is not None:
+            forms[tied[weight][0]].append(index)
     split = set()
-    for first, count in forms.items():
+    for first, own in forms.items():
         tensors = [annotated.stored[lowered.sources[graph.nodes[i].origin]] for i in tied[first]]
         stays = not read.isdisjoint(tied[first]) or fakes.storage_of(tensors[0]) in in_modules
         has_hooks = any(t._backward_hooks or t._post_accumulate_grad_hooks for t in tensors)
-        if has_hooks or (count + stays > 1 and any(tensor.requires_grad for tensor in tensors)):
+        trains = any(tensor.requires_grad for tensor in tensors)
+        if has_hooks or (trains and (stays or (own[1:] and not _are_parts(own, graph)))):
             split.update(tied[first])
     return split
+
+
+def _are_parts(forms: list[int], graph: Graph) -> bool:
+    """Whether they are cuts of one weight that have no element in common."""
+    steps = sorted({step for form in forms for step in _steps(form, graph, ())})
+    weight, *others = map(graph.nodes.__getitem__, steps)
+    if not all(node.op.name in (*CONVERSIONS, "slice") for node in others):
+        return False
+    shape: Any = weight.type.shape
+    with fakes.for_real():
+        places = {steps[0]: torch.arange(math.prod(shape)).view(shape)}
+        for step, node in zip(steps[1:], others, strict=True):
+            places[step] = run_op(node.op, [places[index] for index in node.inputs])
+        taken = torch.cat([places[form].flatten() for form in forms])
+        return bool((taken.bincount() < 2).all())
 
 
 def _recipe(index: int, graph: Graph, lowered: Lowered, digests: dict[int, str]) -> str:
@@ -201,11 +220,11 @@ def _is_foldable(
         return True
     if lowered.dialect.can_fold and trained.isdisjoint(node.inputs):
         return can_run_ahead(node.op)
-    # Arithmetic that a rule has moved from run time onto weights, if it makes them no larger.
+    # A cut or arithmetic that a rule has moved from run time onto weights, if they do not grow.
     return (
         bool(node.rules and node.inputs)
-        and not lowered.graph.nodes[node.origin].type.constant
-        and lowered.dialect.has_tag(node.op, "pointwise")
+        and (node.op.name == "slice" or not lowered.graph.nodes[node.origin].type.constant)
+        and (node.op.name == "slice" or lowered.dialect.has_tag(node.op, "pointwise"))
         and node.type.nbytes <= max(graph.nodes[index].type.nbytes for index in node.inputs)
     )
 

@@ -15,6 +15,7 @@ from ..ops.calls import Annotated, Call
 
 _CHANNELS_LAST = ([0, 2, 3, 1], [0, 2, 3, 4, 1])
 _FORMATS = (torch.channels_last, torch.channels_last_3d)
+_FORMAT_ARGUMENTS = frozenset(["memory_format", "dim_order"])
 _COPIES = ("clone", "_to_copy")
 
 
@@ -25,13 +26,16 @@ class Formats(NamedTuple):
     """The copies that make any other contiguous. A runtime's kernels need dim orders to agree."""
 
 
-def asks_for_channels_last(call: Call) -> bool:
-    order = call.arguments.get("dim_order")
-    return call.arguments.get("memory_format") in _FORMATS or list(order or ()) in _CHANNELS_LAST
+def _asks_for_it(call: Call) -> bool:
+    given = (*call.args, *call.kwargs.values())
+    is_named = any(type(value) is torch.memory_format and value in _FORMATS for value in given)
+    return is_named or list(call.kwargs.get("dim_order") or ()) in _CHANNELS_LAST
 
 
-def formats(graph: Annotated, context: Context) -> Formats:
-    reordered = _reordered(graph)
+def formats(graph: Annotated, context: Context, wants_ends: bool) -> Formats:
+    copies = graph.calls_of(lambda op: not _FORMAT_ARGUMENTS.isdisjoint(schemas.kinds(op)))
+    asking = {node for node, call in copies.items() if _asks_for_it(call)}
+    reordered = _reordered(graph, asking) if asking or wants_ends else {}
     neighbours = defaultdict(list)
     for node in reordered:
         for reader in node.users:
@@ -44,23 +48,20 @@ def formats(graph: Annotated, context: Context) -> Formats:
     idle = {node for own in regions.values() if _is_idle(own, graph, context) for node in own}
     readers = [reader for node in reordered.keys() - idle for reader in node.users]
     ends = [n for n in readers if n not in reordered and _name(n, graph) in _COPIES]
-    return Formats(idle, ends)
+    return Formats(idle, ends if wants_ends else [])
 
 
-def _reordered(graph: Annotated) -> dict[fx.Node, int]:
+def _reordered(graph: Annotated, asking: set[fx.Node]) -> dict[fx.Node, int]:
     """The inputs and copies that are channels-last, and the values that are so after those."""
     found: dict[fx.Node, int] = {}
-    asking = graph.calls_of(
-        lambda op: bool({"memory_format", "dim_order"} & schemas.kinds(op).keys())
-    )
     for node in graph.nodes:
         is_after = found and not found.keys().isdisjoint(node.all_input_nodes)
-        is_asked = node in asking and asks_for_channels_last(asking[node])
+        is_asked = node in asking
         if is_after or is_asked or not node.op.startswith("call"):
             value = graph.values.get(node)
-            if fakes.is_strided(value) and value.dim() > 3:
-                if is_asked or fakes.memory_order(value) in _CHANNELS_LAST:
-                    found[node] = id(node)
+            is_image = fakes.is_strided(value) and value.dim() > 3
+            if is_image and (is_asked or fakes.memory_order(value) in _CHANNELS_LAST):
+                found[node] = id(node)
     return found
 
 

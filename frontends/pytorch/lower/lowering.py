@@ -122,11 +122,11 @@ class _Lowering:
         result.unsure = held.shaped_at_run_time(graph, admits_one and bool(self.symbols.sources))
         result.held |= dict.fromkeys(result.unsure, "its shape may not be the one that was traced")
         result.held |= held.reasons(graph, boundary, result.has_gradients)
-        idle, ends = formats(graph, Context(result.dialect.rules, result.dialect))
+        wants_ends = not (result.is_edge or boundary.exact_strides)
+        idle, ends = formats(graph, Context(result.dialect.rules, result.dialect), wants_ends)
         if idle.isdisjoint(result.held):
             result.reformatted.update(idle)
-        if not (result.is_edge or boundary.exact_strides):
-            result.held |= dict.fromkeys(ends, "it sets a dim order")
+        result.held |= dict.fromkeys(ends, "it sets a dim order")
         if OPENS in (families := result.dialect.rules.families):
             result.held |= Groups(graph, families).reasons_to_hold()
             self.sealed = Groups(graph, families, result.held).sealed()

@@ -26,12 +26,15 @@ def ahead_of(op: Op, operands: Sequence[Type], keeps_training: bool = False) -> 
 
 
 def ahead_of_new(term: Term, is_pointwise: bool, has_room: bool) -> Ahead:
-    """For a constant that a rule makes. Scaling a weight is what a fusion is asked for."""
+    """For a constant that a rule makes. A weight that trains may be cut in parts, or scaled.
+
+    The first trains as the whole did, and the second is what a fusion is asked for.
+    """
     size, sizes = elements(term), list(map(elements, term.operands))
-    is_scaled = is_pointwise and size <= max(sizes, default=0)
+    is_like = (is_pointwise or term.name == "slice") and size <= max(sizes, default=0)
     fits = has_room and term.name != "expand" and size <= max(sum(sizes), _FEW)
-    if is_scaled or fits or term.name in CONVERSIONS:
-        return ahead_of(term.op, [operand.type for operand in term.operands], is_scaled)
+    if is_like or fits or term.name in CONVERSIONS:
+        return ahead_of(term.op, [operand.type for operand in term.operands], is_like)
     return Ahead.NOTHING
 
 

@@ -17,6 +17,7 @@ from rewrite_engine.report.summary import (
     RuleReport,
     feeding,
     proof,
+    reasons,
     remark,
     sides,
 )
@@ -54,7 +55,7 @@ def report_page(report: Report, graphs: Sequence[Rewrite]) -> str:
         _rules(report, limit=None),
         _other_rules(report),
         tag("h2", "Permutes left"),
-        _remaining(report.remaining, limit=None),
+        _remaining(report, limit=None),
         tag("h2", "What changed"),
         _changes(groups, PAGE_KINDS),
     )
@@ -65,7 +66,7 @@ def report_fragment(report: Report, graphs: Sequence[Rewrite]) -> str:
     groups = grouped_regions(graphs)
     sections = {
         "Rules that mattered": _rules(report, FRAGMENT_ROWS),
-        "Permutes left": _remaining(report.remaining, FRAGMENT_ROWS),
+        "Permutes left": _remaining(report, FRAGMENT_ROWS),
         "What changed": _changes(groups, FRAGMENT_KINDS),
     }
     # The last two classes keep a notebook from reading `$` in a name as mathematics.
@@ -207,8 +208,8 @@ def _other_rules(report: Report) -> Markup:
     )
 
 
-def _remaining(permutes: list[RemainingPermute], limit: int | None) -> Markup:
-    if not permutes:
+def _remaining(report: Report, limit: int | None) -> Markup:
+    if not (permutes := report.remaining):
         return _note("None.")
     groups = defaultdict(list)
     for permute in permutes:
@@ -223,6 +224,7 @@ def _remaining(permutes: list[RemainingPermute], limit: int | None) -> Markup:
         _note(f"{note}, but for {uncaused:,} with no cause found." if uncaused else f"{note}."),
         _table(headings, map(_remaining_row, ranked[:limit]), numbers=["Bytes"]),
         _left_out(len(ranked), limit, "place"),
+        *map(_note, reasons(report)),
     )
 
 

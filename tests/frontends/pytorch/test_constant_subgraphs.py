@@ -1,5 +1,6 @@
 """What is priced as free is done ahead, and what cannot be is paid for."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from optimizing import Function, calls, checked, export, weight
@@ -76,3 +77,16 @@ def test_work_that_a_rule_puts_on_weights_is_folded_or_paid_for(tmp_path):
         result = checked(export(model, x), x, rules=rules)
         assert calls(result.model) == ["mm"] * products
         assert bool(result.report.rules["r"].kept) == (products == 1)
+
+
+@pytest.mark.parametrize(("second", "is_stored"), [(slice(8, 16), True), (slice(4, 12), False)])
+def test_a_weight_that_trains_is_stored_only_in_parts_that_do_not_overlap(second, is_stored):
+    def function(m, x):
+        y = F.linear(x, m.w)
+        return y[:, :8] * y[:, second]
+
+    x = torch.randn(50, 4)
+    program = export(Function(function, w=weight(16, 4)), x)
+    model = checked(program, x, rules=["layout", "kernels"]).model
+    assert ("slice" not in calls(model)) == is_stored
+    assert [p.requires_grad for p in model.parameters()] == [True] * (1 + is_stored)
