@@ -39,7 +39,8 @@ def permutes(
         typer.Option(
             "--contender",
             "-c",
-            help="ours, ours+matmul, greedy, released (with both sets of rules), executorch (or "
+            help="ours, ours+matmul, ours+kernels, greedy, released (with both sets of rules), "
+            "executorch (or "
             "one of et-remove, et-propagate, et-both), onnxruntime. Repeatable; all by default.",
         ),
     ] = None,

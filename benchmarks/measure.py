@@ -45,6 +45,8 @@ class Counts:
     other_bytes: int = 0
     moved_bytes: int = 0
     """Of the permutes, and the other ops that only move data."""
+    multiply_adds: int = 0
+    """In matrix products and convolutions."""
 
     def add(self, size: int, *, permute: bool) -> None:
         if permute:
@@ -144,7 +146,17 @@ class _Counter(fx.Interpreter):
                 self.counts.add(size, permute=name in _PERMUTES)
             if tensors and _moves(name, self.env[node.all_input_nodes[0]], tensors[0]):
                 self.counts.moved_bytes += size
+            if name in ("mm", "bmm", "addmm", "convolution"):
+                args, _ = self.fetch_args_kwargs_from_env(node)
+                self.counts.multiply_adds += _multiply_adds(name, args, value)
         return value
+
+
+def _multiply_adds(name: str, args: Sequence[Any], result: torch.Tensor) -> int:
+    if name != "convolution":
+        return result.numel() * args[-1].shape[-2]
+    is_transposed = args[6]
+    return (args[0] if is_transposed else result).numel() * args[1][0].numel()
 
 
 def _moves(name: str, operand: Any, result: torch.Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 DEFAULT = ("layout",)
 WITH_MATMUL = ("layout", "matmul")
+WITH_KERNELS = ("layout", "matmul", "kernels")
 
 
 def optimize(model: Any, rules: tuple[Any, ...] = DEFAULT, *, seconds: float | None = None) -> Any:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 # Importing these registers their functions.
-from .aten import cuts, einsum, fusion, gathers, narrowing, respelling, twins  # noqa: F401
+from .aten import cuts, einsum, fusion, gathers, respelling, twins, weight_cuts  # noqa: F401
 from .core import lists, movement, properties, rearrangements, relations, shuffles  # noqa: F401
 from .targets import coreml, probes  # noqa: F401
 

@@ -6,6 +6,7 @@ gives `None` where no axes fit all that is asked of them.
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -73,7 +74,7 @@ def window(spans: Iterable[Span]) -> Window:
     spans = [span._replace(step=1) if span.count == 1 else span for span in spans if span.size != 1]
     while True:
         long, placed = [span for span in spans if span.count != 1], in_place(spans)
-        for high, low in zip(placed, placed[1:], strict=False):  # noqa: RUF007
+        for high, low in itertools.pairwise(placed):
             if both := _merged(high, low, long):
                 kept, dropped = (low, high) if high.count == 1 else (high, low)
                 spans = [both if span is kept else span for span in spans if span is not dropped]
@@ -83,7 +84,7 @@ def window(spans: Iterable[Span]) -> Window:
 
 
 def _merged(high: Span, low: Span, long: list[Span]) -> Span | None:
-    is_next = (high, low) in zip(long, long[1:], strict=False)  # noqa: RUF007
+    is_next = (high, low) in itertools.pairwise(long)
     if is_next and high.is_whole and low.is_whole:
         return _whole(high.outer, high.size * low.size)
     if not isinstance(low.size, int) or not isinstance(high.size, int):

@@ -106,7 +106,7 @@ class Causes:
         op, needs = self.graph.nodes[index].op, self.context.rules.needs
         if op.name not in self.needs and op.variant != OPAQUE:
             names = self.context.names_of(op)
-            self.needs |= {op.name: text for name, text in needs.items() if name in names}
+            self.needs.update([(op.name, text) for name, text in needs.items() if name in names])
         return op.name
 
     def _passes_on(self, index: int) -> bool:

@@ -21,7 +21,7 @@ def one_cut(context: Context, y: Term) -> Value | None:
     if y.constant or not is_traceable(y):
         return None
     found = origins(y, context)
-    steps = sum([size_of(a.source) != size_of(b.source) for a, b in zip(found, found[1:])])  # noqa: B905, RUF007
+    steps = len({size_of(cut.source) for cut in found}) - 1
     joints = any(joint_of(cut.source, context) for cut in found[:-1])
     is_spare = y.name == "getitem" and found[1:] and _may_go(y.operands[0], context)
     if joints or is_spare or steps > sum([not span.is_whole for span in found[-1].window]):
@@ -49,8 +49,8 @@ def cut_parts(context: Context, y: Term) -> Value | None:
     *between, (source, w) = origins(y, context)
     if not (joint := joint_of(source, context)) or not (own := shares(joint, w)):
         return None
-    is_shared = any(len(readers(cut.source)) > 1 for cut in between[1:]) or readers(source)[1:]
-    is_shared = is_shared or (y.name == "getitem" and readers(y.operands[0])[1:])
+    passed = [source, *[cut.source for cut in between[1:]], y.operands[0]]
+    is_shared = any(readers(x)[1:] for x in passed)
     if size_of(y) == size_of(source) or (is_shared and len(own.cuts) == len(joint.parts)):
         return None
     parts = [spelled(cut, (windows.elements(cut.window),), context) for cut in own.cuts]
@@ -82,7 +82,7 @@ def spelled(cut: Cut, shape: Shape, context: Context) -> Value:
         axes = [windows.along(own, x.shape, axis) for axis in range(x.rank)]
         is_simple = all(len(along) == 1 or all(s.is_whole for s in along) for along in axes)
         if is_simple and _cuts_in(own) == _cuts_in(spans):
-            spans, sizes = own, x.shape
+            spans, sizes = list(own), x.shape
     x = view(x, sizes)
     for span in sorted(spans, key=lambda span: hint(span.count) / hint(span.size)):
         if not span.is_whole:
@@ -102,8 +102,8 @@ def side_by_side(parts: Sequence[Value], outer: Dim, shape: Shape, context: Cont
         return view(parts[0], shape)
     sizes = [size_of(part) for part in parts]
     frames = [(shape[:a], shape[a + 1 :]) for a in range(len(shape)) if product(shape[:a]) == outer]
-    for before, after in [*frames[::-1], ((outer,), ())]:
-        if all(lengths := [quotient(size, outer * product(after)) or 0 for size in sizes]):
-            break
+    fitting = [own for own in frames if all(quotient(n, outer * product(own[1])) for n in sizes)]
+    before, after = fitting[-1] if fitting else ((outer,), ())
+    lengths = [quotient(size, outer * product(after)) or 0 for size in sizes]
     views = [view(x, (*before, n, *after)) for x, n in zip(parts, lengths, strict=True)]
     return view(context.dialect.build("cat", (tuple(views), len(before)), {}), shape)

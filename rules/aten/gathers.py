@@ -64,15 +64,16 @@ def folds_indices(context: Context, y: Term) -> bool:
 def one_gather(context: Context, y: Term) -> Value | None:
     """For the last of a chain of several. No gather is left if they undo each other."""
     steps: list[Step] = []
-    x, source, count = y, y, 0
+    x: Value = y
+    source, count = x, 0
     while x is y or len(readers(x)) < 2:
         if gather := _gather(x):
             steps.insert(0, gather)
-            x = source = x.operands[0]  # type: ignore[assignment]
+            x = source = gather.term.operands[0]
             count = len(steps)
         elif steps and (cut := one_step(x, context)) and size_of(cut.source) == size_of(x):
             steps[:0] = [m] if (m := windows.order_of(cut.window)).atoms else []
-            x = cut.source  # type: ignore[assignment]
+            x = cut.source
         else:
             break
     if count < 2 or (whole := _gathered(source, steps[-count:], context)) is None:
@@ -92,8 +93,7 @@ def regathered(context: Context, y: Term, m: IndexMap | None, n: IndexMap | None
     if (gather := _gather(y)) is None:
         return None
     m, n, x = m or IDENTITY, n or IDENTITY, y.operands[0]
-    steps: list[Step] = [gather]
-    steps = [inverted(m)] * bool(m.atoms) + steps + [n] * bool(n.atoms)  # type: ignore[operator]
+    steps: list[Step] = [*[inverted(m)] * bool(m.atoms), gather, *[n] * bool(n.atoms)]
     whole = _gathered(rearrange(x, m, m.image or x.shape), steps, context)
     return whole and rearrange(moved(whole), inverted(n), y.shape)
 

@@ -67,8 +67,8 @@ def as_product(context: Context, y: Term) -> Value:
     x, w, bias = y["input"], y["weight"], y["bias"]
     last = (0, *range(2, x.rank), 1)
     operands = rows(permute(x, last)), transposed(view(w, w.shape[:2]))
-    name, operands = ("mm", operands) if bias is None else ("addmm", (bias, *operands))
-    pixels = view(context.dialect.build(name, operands, {}), permuted(y.shape, last))
+    name, biases = ("mm", ()) if bias is None else ("addmm", (bias,))
+    pixels = view(context.dialect.build(name, (*biases, *operands), {}), permuted(y.shape, last))
     return permute(pixels, (0, x.rank - 1, *range(1, x.rank - 1)))
 
 
@@ -93,7 +93,7 @@ def as_convolution(context: Context, y: Term, side: Value, m: IndexMap) -> Value
 @register
 @needs_context
 def pooled_in_place(context: Context, y: Term, f: Term, side: Value, m: IndexMap) -> Value | None:
-    """`y`, by a pool in the layout that `m` gives `side`, with windows of 1 along the other axes."""
+    """`y`, by a pool in the layout that `m` gives `side`, with windows of 1 along other axes."""
     x, (pieces, order) = f.operands[0], _pieces(side, m)
     if y.type.items or not f.op.is_plain or context.description(f) is None:
         return None

@@ -13,7 +13,7 @@ from rewrite_engine.language.rule import Description
 INDICES = ("picks", "indices")
 _FEATURE_AXES = {"per_feature": (None, 0), "out_by_in": (1, 0), "in_by_out": (0, 1)}
 _FEATURE_AXES |= dict.fromkeys(INDICES, (None, 0))
-"""The roles of weights, with the axes along which they meet an operand's features and a result's."""
+"""The roles of weights, with the axes that meet an operand's features and a result's."""
 _UNMOVED = {"fixed", "lost", *_FEATURE_AXES}
 ROLES.update(
     dict.fromkeys(["tensor", "broadcast", "rows", "matrices", "channels", *_UNMOVED], True)

@@ -12,7 +12,7 @@ from graphs import captured, op_names, optimized
 
 from benchmarks.models import large_graphs
 from rewrite_engine import OpPattern, Rule, Var, optimize
-from rewrite_engine.extract import narrowing, ilp, program
+from rewrite_engine.extract import ilp, narrowing, program
 from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.extract.extraction import extract

@@ -65,7 +65,7 @@ NOTHING_LEFT = {
     ),
     "frames": (frames, [(3, 2, 4, 9)], {"w": (6, 4, 2)}),
     "channels-last copy": (
-        lambda m, x: last((first(x).relu() + 1).to(torch.float64, memory_format=torch.channels_last)),
+        lambda m, x: last((first(x).relu() + 1).double(memory_format=torch.channels_last)),
         [IMAGE], {},
     ),
 }  # fmt: skip

@@ -14,13 +14,14 @@ from benchmarks.release import RELEASED_ENGINE, with_engine
 from benchmarks.suites.permutes.speed import Prepare, clocked, primed_and_warm
 
 PIPELINES = ("et-remove", "et-propagate", "et-both")
-OURS = ("ours", "ours+matmul", "greedy")
+OURS = ("ours", "ours+matmul", "ours+kernels", "greedy")
 RELEASED = ("released", "released+matmul")
 PEERS = (*RELEASED, *PIPELINES, "onnxruntime")
 NAMES = (*OURS, *PEERS)
 _RULES = {
     **dict.fromkeys(("ours", "released"), ours.DEFAULT),
     **dict.fromkeys(("ours+matmul", "released+matmul"), ours.WITH_MATMUL),
+    "ours+kernels": ours.WITH_KERNELS,
 }
 
 

@@ -14,6 +14,7 @@ _COLOURS = {
     "greedy": "#999999",
     "ours": "#56b4e9",
     "ours+matmul": "#0072b2",
+    "ours+kernels": "#009e73",
 }
 
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from benchmarks.display import table
 from benchmarks.measure import Counts
 from benchmarks.suites.permutes import ratios, tables
+from benchmarks.suites.permutes.contenders import OURS
 from benchmarks.suites.permutes.results import RowResult, by_suite
 from benchmarks.suites.permutes.speed import STATES
 
@@ -16,6 +17,7 @@ _TITLES = {
     "input": "Input",
     "ours": "`layout`",
     "ours+matmul": "`layout`, `matmul`",
+    "ours+kernels": "and `kernels`",
     "greedy": "Greedy",
     "released": "Released `layout`",
     "released+matmul": "Released `layout`, `matmul`",
@@ -52,7 +54,7 @@ def each_row(rows: list[RowResult], title: str, show: Callable[[Counts], str]) -
 
 
 def means(results: list[RowResult]) -> Table:
-    names = [name for name in _contenders(results) if name in (*_RULE_SETS, "greedy")]
+    names = [name for name in _contenders(results) if name in OURS]
     result = table("Bytes over ExecuTorch's", ("Suite", "Bytes", "Figure"), map(_TITLES.get, names))
     for suite, rows in by_suite(results).items():
         for kind in ("permuted", "moved"):
@@ -77,7 +79,7 @@ def effort(rows: list[RowResult]) -> Table:
         "python_calls": "Python calls",
     }
     result = table(f"{rows[0].suite}: the search in all", ("Rules",), (*keys.values(), "Proved"))
-    for name in _RULE_SETS:
+    for name in (*_RULE_SETS, "ours+kernels"):
         if found := [outcome.details for _, outcome in ratios.correct(rows, name)]:
             sums = [f"{sum(run[key] for run in found):,}" for key in keys]
             proved = sum(run["optimal"] for run in found)

@@ -20,6 +20,8 @@ from benchmarks.suites.permutes.speed import STATES
 TIMED_SUITES = ("main", "sweep")
 # The most that our bytes may be of ExecuTorch's, in geometric mean, with the matmul set.
 MEAN_RATIO = {"main": 0.60, "sweep": 0.70}
+# The same of all moved bytes, with the kernels set too.
+MOVED_RATIO = {"main": 0.57, "sweep": 0.576}
 OTHER_BYTES_RATIO = 1.1
 MATRIX_PERMUTES = 44
 # Times ExecuTorch's speed, warm against warm, on the rows that have a permute.
@@ -29,6 +31,7 @@ NOTICEABLE_SECONDS = 0.1
 # Times the released engine's speed, warm against warm, with the matmul set.
 OVER_RELEASED = {"Swin-T and SwinV2": (SWINS, 4), "other attention models": (ATTENTION - SWINS, 2)}
 _AS_RELEASED = {"ours": "released", "ours+matmul": "released+matmul"}
+_AS_RELEASED["ours+kernels"] = "released+matmul"
 
 
 def verdicts(results: list[RowResult]) -> Iterator[Verdict]:
@@ -40,6 +43,8 @@ def verdicts(results: list[RowResult]) -> Iterator[Verdict]:
             yield _never_worse(suite, compared)
         if compared and "ours+matmul" in ran and suite in MEAN_RATIO:
             yield _mean_ratio(suite, compared)
+        if compared and "ours+kernels" in ran and suite in MOVED_RATIO:
+            yield _moved_ratio(suite, compared)
         if suite == "matrix" and "ours" in ran:
             yield _matrix(rows)
         if ran & SPEED_UP.keys():
@@ -74,6 +79,18 @@ def _mean_ratio(suite: str, rows: list[RowResult]) -> Verdict:
     evidence = f"{mean(permuted):.3f} in the mean of {len(permuted)} rows (moved {mean(moved):.3f})"
     is_met = mean(permuted) <= MEAN_RATIO[suite]
     return _verdict(target, is_met, evidence, _faults(rows, "ours+matmul"))
+
+
+def _moved_ratio(suite: str, rows: list[RowResult]) -> Verdict:
+    moved, permuted = (of_bytes(rows, "ours+kernels", f"{k}_bytes") for k in ("moved", "permuted"))
+    faults = _faults(rows, "ours+kernels") + [
+        f"{row.label} does more arithmetic"
+        for row, ours in correct(rows, "ours+kernels")
+        if ours.counts.multiply_adds > row.outcomes["input"].counts.multiply_adds
+    ]
+    target = f"{suite}: moved bytes at most {MOVED_RATIO[suite]} of ExecuTorch's, with kernels"
+    evidence = f"{mean(moved):.3f} in the mean of {len(moved)} rows (permuted {mean(permuted):.3f})"
+    return _verdict(target, mean(moved) <= MOVED_RATIO[suite], evidence, faults)
 
 
 def _matrix(rows: list[RowResult]) -> Verdict:

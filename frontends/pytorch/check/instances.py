@@ -29,7 +29,7 @@ from .upstream import UpstreamSource
 
 _TRIES_PER_PNODE = 6
 _NOTES = {"is_moved": (MOVED,), "has_absorbed": (MOVED, ABSORBED)}
-"""By the property that asks for them. Only a rule's output bears these, and they change no value."""
+"""By the property that asks for them. Only a rule's output bears these; they change no value."""
 _HARD = 150
 """Calls per instance past which an attempt starts from its last find more often than afresh."""
 

@@ -108,7 +108,7 @@ class UpstreamSource(ArgumentSource):
         parts = [x]
         for axis in self.random.sample(range(x.rank), min(x.rank, self.random.choice([1, 1, 2]))):
             half = math.ceil(_sizes(x)[axis] / 2)
-            cuts = self.random.choice(
+            cuts: Any = self.random.choice(
                 [[(0, half, 1), (half, None, 1)], [(0, None, 2), (1, None, 2)]]
             )
             parts = [_call(aten.slice.Tensor, part, axis, *cut) for cut in cuts for part in parts]

@@ -47,7 +47,7 @@ def root_for(
         if constant.node.op == "get_attr":
             while hasattr(shell, str(constant.node.target)):
                 constant.node.target = f"{constant.node.target}_"
-            source = constant.source and attribute(old, constant.source.target)
+            source = attribute(old, constant.source.target) if constant.source else None
             tensor = like_source(constant, source)
             if isinstance(tensor, nn.Parameter):
                 shell.register_parameter(str(constant.node.target), tensor)

@@ -36,7 +36,8 @@ def mark_constants(
         storages[fakes.storage_of(tensor), tensor.storage_offset()] += readers[index]
     growth = {}
     for index, node in constants.items():
-        if (tensor := weights.get(index)) is not None:
+        if index in weights:
+            tensor = weights[index]
             is_shared = storages[fakes.storage_of(tensor), tensor.storage_offset()] > 1
             growth[index] = node.type.nbytes * is_shared
             if trains and tensor.requires_grad:

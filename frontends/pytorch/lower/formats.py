@@ -1,7 +1,7 @@
 """Values in channels-last memory: where that matters, and where it is only a copy."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -58,7 +58,7 @@ def _reordered(graph: Annotated, asking: set[fx.Node]) -> dict[fx.Node, int]:
         is_after = found and not found.keys().isdisjoint(node.all_input_nodes)
         is_asked = node in asking
         if is_after or is_asked or not node.op.startswith("call"):
-            value = graph.values.get(node)
+            value: Any = graph.values.get(node)
             is_image = fakes.is_strided(value) and value.dim() > 3
             if is_image and (is_asked or fakes.memory_order(value) in _CHANNELS_LAST):
                 found[node] = id(node)

@@ -119,7 +119,13 @@ def test_a_wrong_rule_or_description_is_caught(text, tmp_path):
         (folding, "_split_in_training", lambda *_: set(), hazards.tied, "values differ"),
         (natures, "written_by", lambda *_: [], hazards.write, "differ|changed"),
         (modules, "private_copies", lambda *_: {}, hazards.write, "caller's model changed"),
-        (folding, "_stored_form", lambda t: t.flip(-1), recipes.arithmetic, "values differ"),
+        (
+            folding,
+            "_stored_form",
+            lambda t: t.flip(-1).contiguous(),
+            recipes.arithmetic,
+            "values differ",
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )

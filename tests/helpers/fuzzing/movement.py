@@ -122,6 +122,7 @@ def cuts_joined(g, x):
         halves, steps = [(0, n // 2, 1), (n // 2, n, 1)], [(0, n, 2), (1, n, 2)]
         ranges = g.pick([halves, halves[::-1], steps, [(i, i + 1, 1) for i in range(min(n, 3))]])
         parts = [g.call("slice", part, axis, *own) for own in ranges for part in parts]
+        require(g, parts)
     if g.one_in(3):
         dims = g.order(x.rank)
         parts = [permute(g, part, dims) for part in parts]
