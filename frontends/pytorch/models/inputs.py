@@ -1,7 +1,7 @@
 """A model's example inputs, checked against its placeholders, and those that are freed."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -22,10 +22,10 @@ class Inputs(NamedTuple):
 
 
 def as_inputs(example_inputs: Any) -> Inputs | None:
-    """A tuple or list is the positional arguments, a dict the keyword ones; else it is the one."""
+    """A tuple or list is the positional arguments, a mapping the keyword ones; else the one."""
     if example_inputs is None or isinstance(example_inputs, Inputs):
         return example_inputs
-    if isinstance(example_inputs, dict):
+    if isinstance(example_inputs, Mapping):
         return Inputs((), dict(example_inputs))
     is_several = type(example_inputs) in (tuple, list)
     return Inputs(tuple(example_inputs) if is_several else (example_inputs,), {})

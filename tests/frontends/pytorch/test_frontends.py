@@ -3,6 +3,7 @@
 import copy
 import subprocess
 import sys
+from types import MappingProxyType
 
 import pytest
 import torch
@@ -26,6 +27,7 @@ from torch._higher_order_ops import scan
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import Dim
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import BatchEncoding
 
 from rewrite_engine import ModelError, OptionError, optimize, trace
 
@@ -144,9 +146,11 @@ def test_pytrees_and_keywords_survive(unlift):
     torch.testing.assert_close((found["sum"], found["rest"][0]), ((a + b) * 2, -z))
 
 
-def test_a_dict_of_examples_is_keywords(x):
+@pytest.mark.parametrize("mapping", [dict, MappingProxyType, BatchEncoding])
+def test_a_mapping_of_examples_is_keywords(x, mapping):
     module = Biased()
-    torch.testing.assert_close(optimize(module, {"x": x}).model(x=x), module(x))
+    result = optimize(module, mapping({"x": x}), verify=True)
+    torch.testing.assert_close(result.model(x=x), module(x))
 
 
 def test_node_metadata_survives(x):
