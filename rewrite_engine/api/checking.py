@@ -65,8 +65,8 @@ def _declarations(checker: "RuleChecker") -> Iterator[tuple[str, Verdict]]:
     own, built_in = checker.rules, rule_set([])
     if (own.descriptions, own.families) != (built_in.descriptions, built_in.families):
         movement = [rule for rule in rule_set("layout").rules if _moves_any_op(rule)]
-        known = _descriptions(built_in)
-        for op, descriptions in _descriptions(own).items():
+        known = _descriptions(built_in, checker)
+        for op, descriptions in _descriptions(own, checker).items():
             if new := [d for d in descriptions if d.roles and d not in known.get(op, ())]:
                 verdict = checker.verdict(movement, only=[op])
                 yield f"op {op}", replace(verdict, location=new[0].location)
@@ -81,12 +81,10 @@ def _moves_any_op(rule: Rule) -> bool:
     return any(isinstance(part, OpPattern) and DESCRIBED in part.op for part in walk(rule.roots))
 
 
-def _descriptions(rules: RuleSet) -> dict[str, list[Description]]:
+def _descriptions(rules: RuleSet, checker: "RuleChecker") -> dict[str, list[Description]]:
     """Each op's own, and those of its families."""
-    from rewrite_engine.frontends.pytorch.check.calls import members
-
     found: dict[str, list[Description]] = {}
     for name, descriptions in rules.descriptions.items():
-        for op in members(name, rules):
+        for op in checker.calls.members(name, rules):
             found.setdefault(op, []).extend(descriptions)
     return found

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from rewrite_engine.ir.dialect import IllTyped
-from rewrite_engine.ir.terms import Value
+from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import Call, walk
 from rewrite_engine.language.query import Query, compile_rule
@@ -21,11 +21,12 @@ from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.report.verdicts import Verdict
 from rewrite_engine.rules.core.properties import assume_finite
 
+from ...checking.instances import Instance, InstanceFinder
 from ..ops import fakes
 from ..ops.dialect import TorchDialect, target_of
 from . import extremes, running
+from .calls import TorchCalls
 from .extremes import INFINITIES, KINDS, NANS, ORDINARY, Trial, ValueKind
-from .instances import Instance, InstanceFinder
 from .judging import Problem, Sides
 
 # Effort is counted in calls of ops and not in seconds, so that a seed always gives one result.
@@ -91,6 +92,7 @@ class RuleChecker:
         self.instances = instances
         self.dialect = TorchDialect(rules)
         self.dialect.weight_of = running.read_contents
+        self.calls = TorchCalls(self.dialect)
 
     def verdict(self, rules: Sequence[Rule], only: Sequence[str] = ()) -> Verdict:
         """On these rules together. With `only`, on those ops in place of a family."""
@@ -102,7 +104,8 @@ class RuleChecker:
         queries = [query for rule in rules for query in compile_rule(rule)]
         contents = Random(f"{self.seed} contents")
         variants = [
-            _Variant(InstanceFinder(query, context, random, only), contents) for query in queries
+            _Variant(InstanceFinder(query, context, self.calls, random, only), contents)
+            for query in queries
         ]
         possible = [variant for variant in variants if variant.finder.is_possible]
         while active := [variant for variant in possible if self._wants_more(variant, possible)]:
@@ -195,7 +198,7 @@ class RuleChecker:
         kinds = [trial.kind] * bool(where)
         return _Counterexample(len(where), size * 20 + len(text), text, kinds)
 
-    def _is_well_formed(self, term: running.Computed) -> bool:
+    def _is_well_formed(self, term: Term) -> bool:
         """Some kernels run on arguments that no traced graph could hold."""
         # A custom op may have no fake kernel to ask, but empty tensors get past most real ones.
         is_empty = any(0 in operand.shape for operand in term.operands)

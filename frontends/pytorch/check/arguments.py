@@ -12,6 +12,7 @@ import torch
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.language.patterns import Var, normalised
 
+from ...checking.calls import Suggestions
 from ..ops import schemas
 from .running import MAX_ELEMENTS, Leaf
 
@@ -67,26 +68,6 @@ class Style:
             is_positive=random.random() < 0.3,
             reach=2 * random.choice(large) if large and random.random() < 0.25 else _REACH,
         )
-
-
-@dataclass
-class Suggestions:
-    """Values that a rule mentions or computes, and so is likely to ask for."""
-
-    numbers: list[Any] = field(default_factory=list)
-    words: list[str] = field(default_factory=list)
-    lists: list[Sizes] = field(default_factory=list)
-
-    def plus(self, values: Iterable[Any]) -> "Suggestions":
-        more = Suggestions(list(self.numbers), list(self.words), list(self.lists))
-        for value in values:
-            if type(value) in (int, float):
-                more.numbers.append(value)
-            elif isinstance(value, str):
-                more.words.append(value)
-            elif type(value) is tuple and all(type(item) is int for item in value):
-                more.lists.append(value)
-        return more
 
 
 @dataclass

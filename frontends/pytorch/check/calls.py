@@ -1,7 +1,8 @@
 """One random call of an op that is meant to fit one p-node of a pattern."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from random import Random
 from typing import Any
 
 import torch
@@ -10,28 +11,17 @@ from torch._ops import OpOverload
 from rewrite_engine.ir.dialect import REQUIRED, IllTyped
 from rewrite_engine.ir.sizes import hint
 from rewrite_engine.ir.terms import Value
-from rewrite_engine.language.evaluate import DESCRIBED
 from rewrite_engine.language.patterns import WILDCARD, OpPattern, Star, Var
 from rewrite_engine.language.rule import RuleSet
 
+from ...checking.calls import Scene, members
 from ..ops import schemas, spelling
-from ..ops.dialect import plain, takes_numbers
-from .arguments import ArgumentSource
+from ..ops.dialect import TorchDialect, plain, takes_numbers
+from .arguments import ArgumentSource, Style
 from .running import Computed, Leaf, computed
+from .upstream import UpstreamSource
 
 _KEEP_EARLIER = 0.9
-
-
-def members(name: str, rules: RuleSet) -> list[str]:
-    """The ops that an op's or a family's name stands for."""
-    if name == DESCRIBED:
-        inner = [key for key, found in rules.descriptions.items() if any(d.roles for d in found)]
-    elif name in rules.families or name == "pointwise":
-        inner = list(rules.families.get(name, ()))
-    else:
-        return [name]
-    found = [op for member in inner for op in members(member, rules)]
-    return list(dict.fromkeys([*found, *(_tagged_pointwise() if name == "pointwise" else ())]))
 
 
 @functools.cache
@@ -64,6 +54,28 @@ def _kinds(op: OpOverload) -> dict[str, str]:
         key: "Operand" if takes_numbers(op) and kind == "Tensor" and key != "self" else kind
         for key, kind in schemas.kinds(op).items()
     }
+
+
+class TorchCalls:
+    def __init__(self, dialect: TorchDialect) -> None:
+        self.dialect = dialect
+
+    def members(self, name: str, rules: RuleSet) -> list[str]:
+        return members(name, rules, {"pointwise": _tagged_pointwise})
+
+    def may_have_several_results(self, name: str) -> bool:
+        return may_have_several_results(name)
+
+    def style(self, random: Random, is_small: bool, literals: Iterable[Any]) -> Style:
+        return Style.draw(random, is_small, literals)
+
+    def make(self, name: str, pattern: OpPattern, scene: Scene, has_past: bool) -> Computed:
+        kind = UpstreamSource if has_past else ArgumentSource
+        source = kind(scene.random, scene.style, scene.suggested, scene.shapes)
+        builder = CallBuilder(source, scene.values, scene.aliases, scene.earlier)
+        may_swap = name in self.dialect.rules.commutative and source.chance(0.2)
+        made = builder.make(name, pattern, may_swap)
+        return Computed(self.dialect.normalised(made), made.data)
 
 
 class CallBuilder:

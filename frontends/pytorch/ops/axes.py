@@ -6,6 +6,7 @@ from rewrite_engine.ir.terms import Op, Term, Value
 from rewrite_engine.language.evaluate import ANY_TENSOR
 from rewrite_engine.language.rule import Description
 
+from ...axes import counted_from_0
 from . import schemas
 
 _AXIS_ROLES = ("axis", "reduced")
@@ -31,15 +32,7 @@ def normal_axes(term: Term, description: Description | None, argument: str, valu
         if term.name in _EMPTY_MEANS_ALL and value in (None, ()):
             return tuple(range(rank))
         value = (value,) if isinstance(value, int) else value
-
-    def counted(axis: Any) -> Any:
-        return axis + rank if isinstance(axis, int) and -rank <= axis < 0 else axis
-
-    if not isinstance(value, tuple):
-        return counted(value)
-    axes = list(map(counted, value))
-    is_set = role == "reduced" and all(isinstance(axis, int) for axis in axes)
-    return tuple(sorted(axes) if is_set else axes)
+    return counted_from_0(value, role, rank)
 
 
 def _rank(term: Term, description: Description) -> int:

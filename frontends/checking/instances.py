@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from rewrite_engine.ir.dialect import IllTyped
-from rewrite_engine.ir.terms import ABSORBED, MOVED, Op, Signature, Value
+from rewrite_engine.ir.terms import ABSORBED, MOVED, Op, Signature, Term, Value
 from rewrite_engine.language.applying import RuleFailed, failure, outputs
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
 from rewrite_engine.language.matching import (
@@ -22,10 +22,7 @@ from rewrite_engine.language.patterns import walk as walk_parts
 from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings
 
-from .arguments import ArgumentSource, Style, Suggestions
-from .calls import CallBuilder, may_have_several_results, members
-from .running import Computed
-from .upstream import UpstreamSource
+from .calls import Calls, Scene, Suggestions
 
 _TRIES_PER_PNODE = 6
 _NOTES = {"is_moved": (MOVED,), "has_absorbed": (MOVED, ABSORBED)}
@@ -39,7 +36,7 @@ class Instance:
     """The first p-nodes of a query as real calls; all, once it has `answers` or a `fault`."""
 
     suggested: Suggestions
-    terms: dict[str, Computed] = field(default_factory=dict)
+    terms: dict[str, Term] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
     """The generated value of each variable."""
     bindings: Bindings = field(default_factory=dict)
@@ -66,10 +63,16 @@ class InstanceFinder:
     """
 
     def __init__(
-        self, query: Query, context: Context, random: Random, only: Sequence[str] = ()
+        self,
+        query: Query,
+        context: Context,
+        source: Calls,
+        random: Random,
+        only: Sequence[str] = (),
     ) -> None:
         self.query = query
         self.context = context
+        self.source = source
         self.random = random
         self.calls = 0
         self.calls_to_first = 0
@@ -108,7 +111,7 @@ class InstanceFinder:
     def attempt(self, is_small: bool = False) -> Instance | None:
         """One climb, in one style, until it reaches an instance or stops making headway."""
         self.context.scratch.clear()
-        style = Style.draw(self.random, is_small, self._literals)
+        style = self.source.style(self.random, is_small, self._literals)
         is_hard = self.calls > _HARD * self.found
         last = self._last.terms if self._last and is_hard and self.random.random() < 0.8 else {}
         best, idle = [Instance(self._suggested)], 0
@@ -134,13 +137,13 @@ class InstanceFinder:
             name = DESCRIBED if step.op is None else dialect.op_name(step.op) or str(step.op)
             spellings = [dialect.respelled(name) or name]
         rules = self.context.rules
-        ops = [op for name in spellings for op in members(name, rules)]
+        ops = [op for name in spellings for op in self.source.members(name, rules)]
         ops = list(only) if only and ops != list(spellings) else ops
         if any(pnode.owner in s.nested and s.pattern.op == ("getitem",) for s in self._pnodes):
-            return list(filter(may_have_several_results, ops))
+            return list(filter(self.source.may_have_several_results, ops))
         return ops
 
-    def _extend(self, state: Instance, style: Style, last: Mapping[str, Computed]) -> Any:
+    def _extend(self, state: Instance, style: Any, last: Mapping[str, Term]) -> Any:
         depth = len(state.terms)
         pnode, earlier = self._pnodes[depth], last.get(self._pnodes[depth].owner)
         name = self.random.choice(self._ops[depth])
@@ -150,13 +153,9 @@ class InstanceFinder:
         for _ in range(_TRIES_PER_PNODE):
             self.calls += 1
             values = dict(state.values)
-            kind = UpstreamSource if self.query.rule.reads_graph else ArgumentSource
-            source = kind(self.random, style, suggested, shapes)
-            builder = CallBuilder(source, values, self._aliases, earlier)
-            may_swap = name in self.context.rules.commutative and source.chance(0.2)
+            scene = Scene(self.random, style, suggested, shapes, values, self._aliases, earlier)
             try:
-                made = builder.make(name, pnode.pattern, may_swap)
-                term = Computed(self.context.dialect.normalised(made), made.data)
+                term = self.source.make(name, pnode.pattern, scene, self.query.rule.reads_graph)
                 for asked, notes in _NOTES.items():
                     if pnode.pattern.kwargs.get(asked) is True:
                         term.op = Op(term.name, term.op.params, term.op.variant, notes)
@@ -172,7 +171,7 @@ class InstanceFinder:
             self._furthest = progress, reason
 
     def _matched(
-        self, state: Instance, pnode: PatternNode, term: Computed, values: dict[str, Any]
+        self, state: Instance, pnode: PatternNode, term: Term, values: dict[str, Any]
     ) -> Instance:
         depth = len(state.terms)
         values[pnode.owner] = term

@@ -1,0 +1,1 @@
+"""What the rule checkers of all frontends share."""
