@@ -1,4 +1,4 @@
-"""Term rewriting for PyTorch graphs, built on unification and e-graphs."""
+"""Term rewriting for PyTorch and ONNX graphs, built on unification and e-graphs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,11 +1,13 @@
 """The built-in rule files, and the functions that they call."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 # Importing these registers their functions.
 from .aten import cuts, einsum, fusion, gathers, respelling, twins, weight_cuts  # noqa: F401
 from .core import lists, movement, properties, rearrangements, relations, shuffles  # noqa: F401
-from .targets import coreml, probes  # noqa: F401
+from .onnx import spelling  # noqa: F401
+from .targets import coreml, onnxruntime, probes  # noqa: F401
 
 FOLDER = Path(__file__).parent
 
@@ -23,3 +25,31 @@ TARGETS = {path.stem: path for path in sorted((FOLDER / "targets").glob("*.rules
 
 ANY_DELEGATE = FOLDER / "targets" / "common" / "any_delegate.rules"
 """For a pass that is given no target."""
+
+
+class Library(NamedTuple):
+    """The built-in files for one IR."""
+
+    models: str
+    """What messages call them."""
+    prelude: list[Path]
+    sets: dict[str, Path]
+    targets: dict[str, Path]
+
+
+_FOR_ONNX = ("onnxruntime",)
+
+LIBRARIES = {
+    "aten": Library(
+        "PyTorch models",
+        PRELUDE,
+        SETS,
+        {name: path for name, path in TARGETS.items() if name not in _FOR_ONNX},
+    ),
+    "onnx": Library(
+        "ONNX models",
+        [FOLDER / "onnx" / f"{name}.rules" for name in ("ops", "costs")],
+        {name: FOLDER / "onnx" / f"{name}.rules" for name in ("layout", "matmul")},
+        {name: TARGETS[name] for name in _FOR_ONNX},
+    ),
+}

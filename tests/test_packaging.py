@@ -143,6 +143,14 @@ def test_the_source_distribution_runs_its_tests(tmp_path):
     assert " passed" in call(*command, env=without_checkout(tmp_path / "site"), cwd=unpacked)
 
 
+def test_the_requirements_for_onnx_alone_are_all_but_torch():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = {*project["dependencies"], *project["optional-dependencies"]["onnx"]}
+    listed = (ROOT / "requirements-onnx.txt").read_text().splitlines()[1:]
+    assert [Requirement(line).name for line in declared.difference(listed)] == ["torch"]
+    assert declared.issuperset(listed)
+
+
 def test_the_lowest_versions_tested_are_the_lowest_declared():
     def versions(lines, operators):
         return {

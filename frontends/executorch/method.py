@@ -19,7 +19,7 @@ from rewrite_engine.limits import Limits
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report.device import DeviceFigures, TargetReport
 from rewrite_engine.report.summary import Report
-from rewrite_engine.rules import TARGETS
+from rewrite_engine.rules import LIBRARIES
 
 from . import delegation, edges
 from .rewrite_pass import RewritePass
@@ -46,7 +46,8 @@ class Settings(NamedTuple):
 def target_for(partitioner: Any) -> str | None:
     """Where several targets have its class, the one whose name begins that of its device."""
     classes = _class_names(partitioner)
-    names = [name for name, path in TARGETS.items() if rule_set(path).target.partitioner in classes]
+    targets = LIBRARIES["aten"].targets
+    names = [name for name, path in targets.items() if rule_set(path).target.partitioner in classes]
     if len(names) > 1:
         device = str(getattr(getattr(partitioner, "compile_spec", None), "target", "")).lower()
         names = [name for name in names if device.startswith(name)]

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import Any
 
+from rewrite_engine.api.frontends import checker_for
 from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
+from rewrite_engine.api.unloaded import ir_of_rules
 from rewrite_engine.errors import Location, OptionError
 from rewrite_engine.language.checks import Checker
 from rewrite_engine.language.evaluate import DESCRIBED
@@ -12,33 +14,32 @@ from rewrite_engine.language.patterns import OpPattern, Var, walk
 from rewrite_engine.language.rule import Description, Rule, RuleSet
 from rewrite_engine.language.subsumption import subsumed
 from rewrite_engine.report.verdicts import CheckReport, Verdict
-from rewrite_engine.rules import SETS
-
-if TYPE_CHECKING:
-    from rewrite_engine.frontends.pytorch.check import RuleChecker
+from rewrite_engine.rules import LIBRARIES
 
 _WORST_FIRST = ("unsound", "untested", "passed")
 
 
-def check(rules: Rules = None, *, seed: int = 0, instances: int = 100) -> CheckReport:
-    """Runs both sides of random instances of each rule in torch, and compares them.
+def check(
+    rules: Rules = None, *, seed: int = 0, instances: int = 100, ir: str | None = None
+) -> CheckReport:
+    """Runs both sides of random instances of each rule, and compares them.
 
     Args:
         rules: As for `optimize`. Their `op` and `commutative` declarations are checked too.
             A built-in set is checked if it is named here, and not if a file only includes it.
         seed: The same seed gives the same report.
         instances: How many to try for each rule. One that is hard to satisfy may get fewer.
+        ir: `"aten"` runs them in torch, and `"onnx"` in ONNX Runtime. By default, the latter for
+            rules that name an ONNX op.
     """
-    from rewrite_engine.frontends.pytorch.check import RuleChecker
-
     if type(seed) is not int:
         raise OptionError(f"seed must be an integer, not {seed!r}")
     if type(instances) is not int or instances < 1:
         raise OptionError(f"instances must be an integer, 1 or more: got {instances!r}")
     sources = listed_rules(rules)
-    chosen = rule_set(sources)
-    included = _built_in_rules(list(SETS)) - _built_in_rules(sources)
-    checker = RuleChecker(chosen, seed, instances)
+    chosen = rule_set(sources, (), ir := ir_of_rules(sources, ir))
+    included = _built_in_rules(list(LIBRARIES[ir].sets), ir) - _built_in_rules(sources, ir)
+    checker = checker_for(ir)(chosen, seed, instances)
     covered = subsumed(chosen.rules)
     verdicts = {}
     for name in dict.fromkeys(rule.name for rule in chosen.rules if rule.location not in included):
@@ -46,13 +47,14 @@ def check(rules: Rules = None, *, seed: int = 0, instances: int = 100) -> CheckR
         verdict = _worst([checker.verdict([rule]) for rule in directions])
         location = directions[0].location
         verdicts[name] = replace(verdict, location=location, subsumed_by=covered.get(name))
-    return CheckReport(verdicts | dict(_declarations(checker)))
+    return CheckReport(verdicts | dict(_declarations(checker, ir)))
 
 
-def _built_in_rules(sources: list[object]) -> set[Location | None]:
+def _built_in_rules(sources: list[object], ir: str) -> set[Location | None]:
     """Where the rules of the named sets are. A user's rule may have the name of one."""
-    names = [source for source in sources if isinstance(source, str) and source in SETS]
-    return {rule.location for rule in rule_set(names).rules}
+    sets = LIBRARIES[ir].sets
+    names = [source for source in sources if isinstance(source, str) and source in sets]
+    return {rule.location for rule in rule_set(names, (), ir).rules}
 
 
 def _worst(verdicts: list[Verdict]) -> Verdict:
@@ -60,11 +62,11 @@ def _worst(verdicts: list[Verdict]) -> Verdict:
     return replace(worst, instances=sum(verdict.instances for verdict in verdicts))
 
 
-def _declarations(checker: "RuleChecker") -> Iterator[tuple[str, Verdict]]:
+def _declarations(checker: Any, ir: str) -> Iterator[tuple[str, Verdict]]:
     """Verdicts on what the rules declare about ops, beyond what is built in."""
-    own, built_in = checker.rules, rule_set([])
+    own, built_in = checker.rules, rule_set([], (), ir)
     if (own.descriptions, own.families) != (built_in.descriptions, built_in.families):
-        movement = [rule for rule in rule_set("layout").rules if _moves_any_op(rule)]
+        movement = [rule for rule in rule_set("layout", (), ir).rules if _moves_any_op(rule)]
         known = _descriptions(built_in, checker)
         for op, descriptions in _descriptions(own, checker).items():
             if new := [d for d in descriptions if d.roles and d not in known.get(op, ())]:
@@ -81,7 +83,7 @@ def _moves_any_op(rule: Rule) -> bool:
     return any(isinstance(part, OpPattern) and DESCRIBED in part.op for part in walk(rule.roots))
 
 
-def _descriptions(rules: RuleSet, checker: "RuleChecker") -> dict[str, list[Description]]:
+def _descriptions(rules: RuleSet, checker: Any) -> dict[str, list[Description]]:
     """Each op's own, and those of its families."""
     found: dict[str, list[Description]] = {}
     for name, descriptions in rules.descriptions.items():

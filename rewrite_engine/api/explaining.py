@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
-from rewrite_engine.api.frontends import frontend_for
+from rewrite_engine.api.frontends import frontend_for, ir_of
 from rewrite_engine.api.optimizing import new_pipeline, run
 from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
 from rewrite_engine.errors import OptionError
@@ -12,7 +12,7 @@ from rewrite_engine.frontend import Options, Part
 from rewrite_engine.language.rule import did_you_mean
 from rewrite_engine.limits import Limits
 from rewrite_engine.report.explanation import Explanation, Subject, explain_rule
-from rewrite_engine.rules import SETS
+from rewrite_engine.rules import LIBRARIES
 
 
 def explain(
@@ -32,11 +32,11 @@ def explain(
     """
     if not isinstance(rule, str):
         raise OptionError(f"rule must be the name of a rule, not {rule!r}")
-    kind = frontend_for(model)
+    kind = frontend_for(ir := ir_of(model))
     traits = kind.traits(model)
-    of_target = rule_set([] if target is None else target_file(target), traits).rules
-    chosen = rules if rule in [r.name for r in of_target] else _holding(rule, rules, traits)
-    pipeline = new_pipeline(chosen, cost, limits, False, target, traits)
+    of_target = rule_set([] if target is None else target_file(target, ir), traits, ir).rules
+    chosen = rules if rule in [r.name for r in of_target] else _holding(rule, rules, traits, ir)
+    pipeline = new_pipeline(chosen, cost, limits, False, target, traits, ir)
     pipeline.watched = rule
     result = run(kind(model, Options(example_inputs)), pipeline)
     subjects = {id(part.lowered.graph): _subject(part) for part in result._parts}
@@ -48,13 +48,15 @@ def explain(
     return explain_rule(rule, pipeline.rules, pipeline.report, list(subjects.values()))
 
 
-def _holding(name: str, rules: Rules, traits: Collection[str]) -> list[Any]:
+def _holding(name: str, rules: Rules, traits: Collection[str], ir: str) -> list[Any]:
     """The rules to run, among which is one of this name."""
     chosen = listed_rules(rules)
-    known = {rule.name for rule in rule_set(chosen, traits).rules}
+    known = {rule.name for rule in rule_set(chosen, traits, ir).rules}
     if name in known:
         return chosen
-    homes = {rule.name: home for home in SETS for rule in rule_set(home).rules}
+    homes = {
+        rule.name: home for home in LIBRARIES[ir].sets for rule in rule_set(home, (), ir).rules
+    }
     if name not in homes:
         advice = did_you_mean(name, known) or did_you_mean(name, homes)
         if name.endswith(".rules"):

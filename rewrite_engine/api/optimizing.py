@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rewrite_engine.api.collector import collector_paused
-from rewrite_engine.api.frontends import frontend_for
+from rewrite_engine.api.frontends import ATEN, frontend_for, ir_of
 from rewrite_engine.api.judging import judged
 from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
 from rewrite_engine.errors import OptionError
@@ -70,8 +70,9 @@ def optimize(
     """The cheapest model that the rules can show to equal `model`, which is left as it is.
 
     Args:
-        model: An `ExportedProgram`, a `GraphModule`, an `nn.Module` or a traced function.
-        example_inputs: A tuple of arguments or a dict of keyword arguments. Needed where the
+        model: An `ExportedProgram`, a `GraphModule`, an `nn.Module`, a traced function, an
+            `onnx.ModelProto` or an `onnx_ir.Model`.
+        example_inputs: A tuple of arguments or a mapping of keyword arguments. Needed where the
             model does not know its inputs' types.
         target: The device to optimize for: a built-in target's name, or a rule file's path.
         rules: Names of built-in sets, paths of rule files, and `Rule`s. By default `["layout"]`.
@@ -82,8 +83,8 @@ def optimize(
         free_inputs: Positions, among the flattened inputs, of those that may change layout.
         free_outputs: The same for outputs.
     """
-    kind, is_freed = frontend_for(model), bool(free_inputs or free_outputs)
-    pipeline = new_pipeline(rules, cost, limits, is_freed, target, kind.traits(model))
+    kind, is_freed = frontend_for(ir := ir_of(model)), bool(free_inputs or free_outputs)
+    pipeline = new_pipeline(rules, cost, limits, is_freed, target, kind.traits(model), ir)
     options = Options(example_inputs, fold_constants, free_inputs, free_outputs)
     return run(kind(model, options), pipeline, verify)
 
@@ -122,12 +123,13 @@ def new_pipeline(
     frees_layouts: bool = False,
     target: TargetName = None,
     traits: Collection[str] = (),
+    ir: str = ATEN,
 ) -> Pipeline:
     if cost is not None and not callable(cost):
         raise OptionError(f"cost must be a function of a term, not {cost!r}")
     if limits is not None and not isinstance(limits, Limits):
         raise OptionError(f"limits must be a `Limits`, not {limits!r}")
-    files = [] if target is None else [target_file(target)]
+    files = [] if target is None else [target_file(target, ir)]
     # The user's rules come after the target's, so that their descriptions and costs win.
-    chosen = rule_set([*files, *listed_rules(rules), *[BOUNDARY] * frees_layouts], traits)
+    chosen = rule_set([*files, *listed_rules(rules), *[BOUNDARY] * frees_layouts], traits, ir)
     return Pipeline(chosen, cost, limits or Limits(), files[0].stem if files else "")

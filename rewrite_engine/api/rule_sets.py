@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from rewrite_engine.api.collector import collector_paused
-from rewrite_engine.api.frontends import frontend_for
+from rewrite_engine.api.frontends import ATEN, frontend_for
 from rewrite_engine.errors import OptionError
 from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.registry import FUNCTIONS
 from rewrite_engine.language.rule import Rule, RuleSet, did_you_mean
-from rewrite_engine.rules import ANY_DELEGATE, FOLDER, PRELUDE, SETS, TARGETS
+from rewrite_engine.rules import ANY_DELEGATE, FOLDER, LIBRARIES, SETS, TARGETS
 
 RuleSource = str | os.PathLike[str] | Rule
 Rules = RuleSource | Iterable[RuleSource] | None
 TargetName = str | os.PathLike[str] | None
 
-_NAMED = SETS | TARGETS | {"any-delegate": ANY_DELEGATE}
 
-
-def rule_set(rules: Rules, traits: Collection[str] = ()) -> RuleSet:
+def rule_set(rules: Rules, traits: Collection[str] = (), ir: str = ATEN) -> RuleSet:
     """The chosen rules for a model with these traits, and the built-in declarations about ops."""
-    key = tuple(map(_resolved, listed_rules(rules))), frozenset(traits), tuple(FUNCTIONS.values())
+    sources = tuple([_resolved(source, ir) for source in listed_rules(rules)])
+    key = sources, frozenset(traits), ir, tuple(FUNCTIONS.values())
     if any(_stamp(file) != stamp for file, stamp in _cached_rules(*key)[1]):
         _cached_rules.cache_clear()
     return _cached_rules(*key)[0]
@@ -35,40 +34,51 @@ def listed_rules(rules: Rules) -> list[Any]:
     return list(rules) if isinstance(rules, Iterable) and not isinstance(rules, str) else [rules]
 
 
-def target_file(target: TargetName) -> Path:
+def target_file(target: TargetName, ir: str = ATEN) -> Path:
     if not isinstance(target, str | os.PathLike):
         raise OptionError(f"a target is a name or the path of a rule file, not {target!r}")
     if target in TARGETS:
-        return Path(TARGETS[str(target)])
+        return _built_in(str(target), "target", ir)
     if isinstance(target, str) and not target.endswith(".rules") and not os.path.isfile(target):
         advice = f"the targets are {', '.join(TARGETS)}, or a rule file of yours"
         raise OptionError(f"unknown target `{target}`: {advice}{did_you_mean(target, TARGETS)}")
     return Path(target).absolute()
 
 
-def _resolved(source: Any) -> Rule | Path:
+def _built_in(name: str, kind: str, ir: str) -> Path:
+    library = LIBRARIES[ir]
+    own = library.targets if kind == "target" else library.sets
+    if name not in own:
+        others = f"the {kind}s for them are {', '.join(own)}"
+        raise OptionError(f"the {kind} `{name}` is not for {library.models}; {others}")
+    return Path(own[name])
+
+
+def _resolved(source: Any, ir: str) -> Rule | Path:
     if isinstance(source, Rule):
         return source
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"rules are set names, paths and `Rule`s, not {source!r}")
     if source in SETS:
-        return Path(SETS[str(source)])
+        return _built_in(str(source), "rule set", ir)
     if source in TARGETS and not os.path.isfile(source):
-        return Path(TARGETS[str(source)])
+        return _built_in(str(source), "target", ir)
     if isinstance(source, str) and source.isidentifier() and not os.path.isfile(source):
-        advice = did_you_mean(source, SETS) or f"; the built-in ones are {', '.join(SETS)}"
+        sets = LIBRARIES[ir].sets
+        advice = did_you_mean(source, sets) or f"; the built-in ones are {', '.join(sets)}"
         raise OptionError(f"unknown rule set `{source}`{advice}")
     return Path(source).absolute()
 
 
-def _loader(rules: RuleSet, traits: Collection[str] = ()) -> Loader:
-    return Loader(rules, frontend_for().dialect(rules), _NAMED, FOLDER, traits)
+def _loader(rules: RuleSet, ir: str, traits: Collection[str] = ()) -> Loader:
+    named = LIBRARIES[ir].sets | LIBRARIES[ir].targets | {"any-delegate": ANY_DELEGATE}
+    return Loader(rules, frontend_for(ir).dialect(rules), named, FOLDER, traits)
 
 
 @functools.cache
-def _prelude() -> RuleSet:
-    loader = _loader(RuleSet())
-    for path in PRELUDE:
+def _prelude(ir: str) -> RuleSet:
+    loader = _loader(RuleSet(), ir)
+    for path in LIBRARIES[ir].prelude:
         loader.add_file(path)
     return loader.rules
 
@@ -76,10 +86,10 @@ def _prelude() -> RuleSet:
 @functools.lru_cache(maxsize=64)
 @collector_paused()
 def _cached_rules(
-    sources: tuple[Rule | Path, ...], traits: frozenset[str], _functions: object
+    sources: tuple[Rule | Path, ...], traits: frozenset[str], ir: str, _functions: object
 ) -> tuple[RuleSet, list[tuple[str, bytes | None]]]:
     """Also what the user's files held: they, like the functions, may change between calls."""
-    loader = _loader(_prelude().copy(), traits)
+    loader = _loader(_prelude(ir).copy(), ir, traits)
     for source in sources:
         if isinstance(source, Rule):
             loader.add_rule(source)

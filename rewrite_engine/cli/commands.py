@@ -1,4 +1,4 @@
-"""The `rewrite-engine` command. Torch is imported inside the commands, so that help is quick."""
+"""The `rewrite-engine` command. Libraries are imported inside the commands, so help is quick."""
 
 import importlib
 import importlib.util
@@ -20,7 +20,7 @@ from rewrite_engine.extract.solver_thread import exit_if_solving
 from rewrite_engine.limits import Limits
 
 app = typer.Typer(
-    help="Rewrite PyTorch graphs into cheaper ones that compute the same values.",
+    help="Rewrite PyTorch and ONNX graphs into cheaper ones that compute the same values.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -30,7 +30,8 @@ app = typer.Typer(
 )
 
 Model = Annotated[
-    Path, typer.Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.")
+    Path,
+    typer.Argument(metavar="MODEL", help="An .onnx file, or a .pt2 written by torch.export.save."),
 ]
 Rules = Annotated[
     list[str] | None,
@@ -42,6 +43,12 @@ Rules = Annotated[
 Target = Annotated[
     str | None,
     typer.Option(metavar="NAME_OR_FILE", help="The device: one that `targets` lists, or a file."),
+]
+IR = Annotated[
+    str | None,
+    typer.Option(
+        "--ir", metavar="NAME", help="aten or onnx; by default, by the ops that are named."
+    ),
 ]
 Imports = Annotated[
     list[str] | None,
@@ -57,7 +64,7 @@ Imports = Annotated[
 def optimize(
     model: Model,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUT.pt2", help="Where to write the result.")
+        Path, typer.Option("--output", "-o", metavar="OUT", help="Where to write the result.")
     ],
     target: Target = None,
     rules: Rules = None,
@@ -100,45 +107,44 @@ def optimize(
             layouts=max_layouts,
             rank=max_rank,
         )
-        if output.suffix == ".pte":
-            advice = "the result is a .pt2 archive; for ExecuTorch, lower it or use `RewritePass`"
-            raise OptionError(f"cannot write {output}: {advice}")
-        reports = [path for path in (report, egraph) if path]
+        from rewrite_engine.cli import model_files
+
+        model_files.check_suffix(model, output)
+        others = [path for path in (report, egraph) if path]
         _import_all(imports)
         from rewrite_engine.api import optimizing
-        from rewrite_engine.api.frontends import frontend_for
-        from rewrite_engine.frontends.pytorch.models.archive import load_archive
+        from rewrite_engine.api.frontends import ATEN, frontend_for
 
-        def check_outputs_spare_inputs(traits: Collection[str]) -> None:
-            files = optimizing.new_pipeline(rules or None, None, None, False, target, traits).rules
-            _check_outputs(model, output, reports, [*files.files, *filter(_is_file_name, modules)])
+        def check_outputs_spare_inputs(traits: Collection[str], data: Collection[Path]) -> None:
+            chosen = optimizing.new_pipeline(rules or None, None, None, False, target, traits, ir)
+            read = [*chosen.rules.files, *filter(_is_file_name, imports or []), *map(str, data)]
+            _check_outputs(model, output, others, read)
 
-        modules = imports or []
-        check_outputs_spare_inputs(())
+        ir = model_files.ir_of_file(model)
+        check_outputs_spare_inputs((), ())
         step(f"Reading {model}")
-        archive = load_archive(model)
-        if verify and archive.program.example_inputs is None:
+        source = model_files.read_model(model)
+        if verify and ir == ATEN and source.model.example_inputs is None:
             raise ModelError(f"cannot verify {model}: it was saved without example inputs")
         step("Optimizing and verifying" if verify else "Optimizing")
-        try:
+        with model_files.blaming(model):
             result = optimizing.optimize(
-                archive.program,
+                source.model,
                 target=target,
                 rules=rules or None,
                 limits=limits,
                 fold_constants=not no_fold_constants,
                 verify=verify,
             )
-        except ModelError as error:
-            raise ModelError(f"{model}: {error}") from error
         step(f"Writing {output}")
-        contents = {output: archive._replace(program=result.model).to_bytes()}
+        contents = dict(source.files(result.model, output))
+        others += contents.keys() - {output}
         if report:
             contents[report] = result.to_html().encode()
         if egraph:
             contents[egraph] = result.egraph_json().encode()
         # The model and the rules' functions may have imported more since.
-        check_outputs_spare_inputs(frontend_for(archive.program).traits(archive.program))
+        check_outputs_spare_inputs(frontend_for(ir).traits(source.model), source.data)
         write_outputs(contents)
     if as_json:
         show(result.report.to_json())
@@ -149,7 +155,9 @@ def optimize(
 
 @app.command()
 def bench(
-    model: Model,
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL.pt2", help="A file written by torch.export.save.")
+    ],
     target: Annotated[
         str, typer.Option(metavar="NAME_OR_FILE", help="xnnpack, portable or an Ethos-U.")
     ] = "xnnpack",
@@ -162,20 +170,20 @@ def bench(
         if not 0 <= seconds < math.inf:
             raise OptionError(f"--seconds must be a finite number, 0 or more: got {seconds}")
         _import_all(imports)
-        from rewrite_engine.api import rule_sets
-        from rewrite_engine.frontends.pytorch.models.archive import load_archive
+        from rewrite_engine.api import frontends, rule_sets
+        from rewrite_engine.cli import model_files
 
+        if model_files.ir_of_file(model) != frontends.ATEN:
+            raise OptionError("bench lowers a .pt2 file for ExecuTorch, and takes no ONNX model")
         rule_sets.rule_set([rule_sets.target_file(target), *(rules or ())])
         try:
             from rewrite_engine.frontends.executorch import bench as measuring
         except ModuleNotFoundError as error:
             raise OptionError(f"bench needs the `executorch` extra: {error}") from error
         step(f"Reading {model}")
-        program = load_archive(model).program
-        try:
+        program = model_files.read_model(model).model
+        with model_files.blaming(model):
             comparison = measuring.bench(program, target, rules or None, seconds, step)
-        except ModelError as error:
-            raise ModelError(f"{model}: {error}") from error
     show(comparison.text)
     if not comparison.is_right:
         raise typer.Exit(1)
@@ -185,7 +193,9 @@ def bench(
 def demo() -> None:
     """Optimize a small built-in model, and compare the outputs."""
     with working("Optimizing a small model of convolutions and attention"):
-        from rewrite_engine.api import optimizing
+        from rewrite_engine.api import frontends, optimizing
+
+        frontends.frontend_for(frontends.ATEN)
         from rewrite_engine.frontends.pytorch.demo import demo_model, largest_difference
 
         model, image = demo_model()
@@ -201,17 +211,19 @@ def list_rules(
         typer.Argument(metavar="[NAME_OR_FILE]...", help="By default, every built-in set."),
     ] = None,
     imports: Imports = None,
+    ir: IR = None,
 ) -> None:
     """List the rules of built-in sets or of rule files."""
     with working("Reading the rules"):
         _import_all(imports)
-        from rewrite_engine.api import rule_sets
+        from rewrite_engine.api import rule_sets, unloaded
         from rewrite_engine.cli.listing import listing
-        from rewrite_engine.rules import SETS
+        from rewrite_engine.rules import LIBRARIES
 
+        ir = unloaded.ir_of_rules(rules or (), ir)
+        names = rules or list(LIBRARIES[ir].sets)
         # A file may count on what an earlier one declares.
-        names = rules or list(SETS)
-        sets = {name: rule_sets.rule_set(names[: i + 1]).rules for i, name in enumerate(names)}
+        sets = {n: rule_sets.rule_set(names[: i + 1], (), ir).rules for i, n in enumerate(names)}
         text = listing(sets)
     show(text)
 
@@ -220,10 +232,10 @@ def list_rules(
 def targets() -> None:
     """List the devices that can be optimized for."""
     with working("Reading the targets"):
-        from rewrite_engine.api import rule_sets
+        from rewrite_engine.api import unloaded
         from rewrite_engine.rules import TARGETS
 
-        titles = {name: rule_sets.rule_set(path).target.title for name, path in TARGETS.items()}
+        titles = {name: unloaded.title_of(path) for name, path in TARGETS.items()}
     show("\n".join(f"{name:12}{title}" for name, title in titles.items()))
 
 
@@ -233,13 +245,14 @@ def check(
         list[str], typer.Argument(metavar="NAME_OR_FILE...", help="Built-in sets or rule files.")
     ],
     imports: Imports = None,
+    ir: IR = None,
 ) -> None:
     """Test rules on generated tensors, and fail if one is wrong."""
     with working("Checking the rules"):
         _import_all(imports)
         from rewrite_engine.api import checking
 
-        report = checking.check(rules)
+        report = checking.check(rules, ir=ir)
     show(str(report))
     if not report.ok:
         raise typer.Exit(1)
@@ -257,19 +270,19 @@ def explain(
     with working(f"Reading {model}") as step:
         _import_all(imports)
         from rewrite_engine.api import explaining
-        from rewrite_engine.frontends.pytorch.models.archive import load_archive
+        from rewrite_engine.cli import model_files
 
-        program = load_archive(model).program
+        program = model_files.read_model(model).model
         step(f"Following {rule}")
         text = str(explaining.explain(program, rule=rule, target=target, rules=rules or None))
     show(text)
 
 
-def _check_outputs(model: Path, output: Path, reports: list[Path], read: list[str]) -> None:
+def _check_outputs(model: Path, output: Path, others: list[Path], read: list[str]) -> None:
     sources = [Path(file) for file in (*read, *_imported_files())]
     # The result may take the model's place, but no other output may.
     check_outputs([output], spared=sources)
-    check_outputs(reports, spared=[model, output, *sources])
+    check_outputs(others, spared=[model, output, *sources])
 
 
 def _imported_files() -> Iterator[str]:

@@ -6,10 +6,14 @@ import secrets
 import shutil
 import signal
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from rewrite_engine.errors import OptionError
+
+Content = bytes | Callable[[BinaryIO], None]
+"""That of a file, or what writes one that is too large for memory."""
 
 _ENDING = ("SIGHUP", "SIGQUIT", "SIGTERM", "SIGXCPU")
 """Signals that ask a process to end, and by default let it clear up nothing."""
@@ -37,14 +41,15 @@ def check_outputs(paths: Sequence[Path], spared: Iterable[Path]) -> None:
                 drafts[path].touch(exist_ok=False)
 
 
-def write_outputs(contents: Mapping[Path, bytes]) -> None:
+def write_outputs(contents: Mapping[Path, Content]) -> None:
     """No file is replaced until all are safely on disk."""
     with _drafts(contents) as drafts:
         for path, draft in drafts.items():
             with _blaming(path), draft.open("xb") as file:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copymode(path, draft)
-                file.write(contents[path])
+                content = contents[path]
+                file.write(content) if isinstance(content, bytes) else content(file)
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():

@@ -1,13 +1,16 @@
 """A plugin for `make test-lowest`: a test or a file that imports ExecuTorch is skipped.
 
 ExecuTorch cannot be installed beside the lowest numpy. Its quantiser, torchao, comes with it.
+The tests of the `onnx` extra are skipped likewise.
 """
 
 import re
 
 import pytest
 
-_ABSENT = re.compile(r"No (?:module named '|package metadata was found for )(executorch|torchao)\b")
+_ABSENT = re.compile(
+    r"No (?:module named '|package metadata was found for )(executorch|torchao|onnx\w*)\b"
+)
 
 
 def _skip_if_absent(report):

@@ -193,6 +193,7 @@ def test_the_built_in_declarations_pass_the_checks_that_a_users_meet(tmp_path):
     pytest.importorskip("torchao.quantization.quant_primitives")  # The groups name its ops.
     # These need their back ends' ops, and are checked in tests/targets.
     elsewhere = {FOLDER / "aten" / f"{name}.rules" for name in ("cadence", "cortex_m")}
+    elsewhere |= {*FOLDER.glob("onnx/*"), FOLDER / "targets" / "onnxruntime.rules"}
     loaded = []
     for built_in in (FOLDER, tmp_path):
         loader = Loader(rules := RuleSet(), TorchDialect(rules), SETS, built_in)

@@ -1,0 +1,1 @@
+"""The frontend for ONNX. It imports no torch."""

@@ -1,0 +1,1 @@
+"""ONNX ops as the engine sees them: alike in every opset."""

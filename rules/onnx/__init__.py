@@ -1,0 +1,1 @@
+"""What ONNX's ops are, and their other spellings."""
