@@ -146,6 +146,24 @@ def coreml(
     raise typer.Exit(0 if coreml.main(runs, out) else 1)
 
 
+@app.command()
+def onnx(
+    model: Annotated[
+        list[str] | None,
+        typer.Option("--model", "-m", help="A name, `all`, or an .onnx file. Repeatable."),
+    ] = None,
+    seconds: Annotated[float, typer.Option(help="How long to time each model.")] = 10.0,
+    out: Out = _RESULTS / "onnx.json",
+) -> None:
+    """Transposed bytes of ONNX files against onnxslim and ONNX Runtime, and latency."""
+    settle()
+    from benchmarks.suites import onnx
+
+    with _usage_errors():
+        names = onnx.select(_split(model))
+    raise typer.Exit(0 if onnx.main(names, seconds, out) else 1)
+
+
 @app.command("models")
 def list_models(suite: Suites = None) -> None:
     """List the rows of each suite."""

@@ -30,18 +30,19 @@ onnxruntime.disable_telemetry_events()
 
 def optimize_and_run(name: str, inputs: tuple[Any, ...]) -> tuple[list[Any], Counts]:
     """The optimized model's outputs and counts."""
-    source = _export(name)
+    source = export(name)
     with tempfile.TemporaryDirectory() as folder:
         target = str(Path(folder, "optimized.onnx"))
-        _session(str(source), _LEVEL.ORT_ENABLE_BASIC, target)
+        session(str(source), _LEVEL.ORT_ENABLE_BASIC, target)
         model = onnx.load(target)
     return _run(model, inputs)
 
 
-def _export(name: str) -> Path:
+def export(name: str) -> Path:
     path = models.cache_path(name, "native").with_suffix(".onnx")
     if not path.exists():
         program = aten_program(*models.build(name), fold_batch_norms=models.folds_batch_norms(name))
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(".partial")
         torch.onnx.export(program, verbose=False).save(partial, external_data=False)
         partial.replace(path)
@@ -66,8 +67,8 @@ def _run(model: onnx.ModelProto, inputs: tuple[Any, ...]) -> tuple[list[Any], Co
     unseen = live - {*results, *feed}
     extra = [name for name in dict.fromkeys(needed) if name in unseen]
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in extra)
-    session = _session(model.SerializeToString(), _LEVEL.ORT_DISABLE_ALL)
-    values = feed | dict(zip(results + extra, session.run(results + extra, feed), strict=True))
+    running = session(model.SerializeToString(), _LEVEL.ORT_DISABLE_ALL)
+    values = feed | dict(zip(results + extra, running.run(results + extra, feed), strict=True))
     counts = Counts()
     for node in counted:
         written = tree_leaves([values[name] for name in node.output if name])
@@ -80,8 +81,11 @@ def _run(model: onnx.ModelProto, inputs: tuple[Any, ...]) -> tuple[list[Any], Co
     return [torch.from_numpy(values[name]) for name in results], counts
 
 
-def _session(model: str | bytes, level: Any, save_to: str = "") -> onnxruntime.InferenceSession:
+def session(
+    model: str | bytes, level: Any, save_to: str = "", profile_to: str = ""
+) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = bool(profile_to), profile_to
     options.graph_optimization_level = level
     options.optimized_model_filepath = save_to
     options.intra_op_num_threads = 1
