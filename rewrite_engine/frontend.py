@@ -1,6 +1,6 @@
 """What the pipeline asks of a frontend, which stands between one kind of model and the engine."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -22,6 +22,8 @@ class Options(NamedTuple):
     fold_constants: bool = True
     free_inputs: Sequence[int] = ()
     free_outputs: Sequence[int] = ()
+    is_frozen: bool = False
+    """Whether only values count, and no weight will train."""
 
 
 class Outcome(NamedTuple):
@@ -46,6 +48,9 @@ class Lowered(Protocol):
 
     def source_line(self, origin: int) -> str:
         """The user's code that made the node; empty if that is not known."""
+
+    def surface(self) -> Hashable:
+        """What the graph does not say of the outputs. `None` if one is a change of state."""
 
 
 class Part(Protocol):

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from rewrite_engine.extract.costs import CostFunction, CostModel
 from rewrite_engine.extract.extraction import extract
-from rewrite_engine.frontend import Frontend, Outcome, Part
+from rewrite_engine.frontend import Frontend, Lowered, Outcome, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.passes import MOST_READINGS, only_read, passes
+from rewrite_engine.language.passes import most_searches, only_read, passes
 from rewrite_engine.language.query import queries
+from rewrite_engine.language.replacing import endless
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.report.device import TargetReport, survey, with_held_ops
@@ -65,19 +66,36 @@ class Pipeline:
         """Lower, saturate, extract, emit. False if the frontend wants another, with nodes held."""
         with self.phase("lower"):
             lowered = part.lower(self.rules)
+        graph, before, after = self.rewritten(lowered)
+        with self.phase("emit"):
+            return part.emit(graph, before, after)
+
+    def rewritten(self, lowered: Lowered) -> tuple[Graph, float, float]:
+        """The graph after all passes, and the costs before and after."""
         graph, describe, first = lowered.graph, lowered.describe, len(self.egraphs)
         context = Context.continued(self.rules, lowered.dialect, self.cost is not None)
         context.cost = cost = CostModel(context, self.cost)
         for rules in passes(self.rules):
-            for _ in range(MOST_READINGS if only_read(rules) else 1):
-                if graph is (graph := self._search(graph, rules, cost, describe)):
-                    break
+            graph = self._pass(graph, rules, cost, describe)
         before, after = self._record_costs(self.egraphs[first], graph, cost, describe)
         if self.report.target:
             self._surveys.append(survey(self.report.target, lowered.graph, graph, cost))
         context.finish()
-        with self.phase("emit"):
-            return part.emit(graph, before, after)
+        return graph, before, after
+
+    def _pass(
+        self, graph: Graph, rules: list[Rule], cost: CostModel, describe: Callable[[int], str]
+    ) -> Graph:
+        """What is matched on the graph as given sees its own outputs only in another search."""
+        for _ in range(most_searches(rules)):
+            if graph is (graph := self._search(graph, rules, cost, describe)):
+                return graph
+            if not (self.egraphs[-1].is_regrouped or any(rule.reads_graph for rule in rules)):
+                return graph
+        for rule in rules:
+            if rule.replace and rule.name in self.egraphs[-1].answered:
+                raise endless(rule)
+        return graph
 
     def _search(
         self, graph: Graph, rules: list[Rule], cost: CostModel, describe: Callable[[int], str]
@@ -147,6 +165,7 @@ class Pipeline:
         if ran_out_of_time:
             report.stop_reason = StopReason.TIME_LIMIT
         # The solver's bound says nothing of the graphs that an unfinished e-graph lacks.
+        is_whole &= not saturated.is_regrouped
         report.optimal &= is_whole and not gap and not ran_out_of_time
         report.gap = max(report.gap, gap if is_whole else 1.0)
         report.extraction_gap = max(report.extraction_gap, gap)
@@ -166,3 +185,10 @@ class Pipeline:
             remover = saturated.removers.get(given.signature)
             if remover and (node.origin, node.op.name) not in survivors:
                 report.rules[remover].kept += 1
+        if saturated.mergers:
+            pairs = list(zip(saturated.graph.nodes, saturated.given, strict=True))
+            kept = {e.eclass: e.signature for n, e in pairs if (n.origin, n.op.name) in survivors}
+            for node, (signature, _, eclass) in pairs:
+                merger = saturated.mergers.get((signature, kept.get(eclass, -1)))
+                if merger and (node.origin, node.op.name) not in survivors:
+                    report.rules[merger].kept += 1

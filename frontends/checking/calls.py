@@ -20,9 +20,13 @@ class Suggestions:
     numbers: list[Any] = field(default_factory=list)
     words: list[str] = field(default_factory=list)
     lists: list[Sizes] = field(default_factory=list)
+    reads_contents: bool = False
+    """Then a weight should often hold one number throughout, or another weight's data."""
 
     def plus(self, values: Iterable[Any]) -> "Suggestions":
-        more = Suggestions(list(self.numbers), list(self.words), list(self.lists))
+        more = Suggestions(
+            list(self.numbers), list(self.words), list(self.lists), self.reads_contents
+        )
         for value in values:
             if type(value) in (int, float):
                 more.numbers.append(value)

@@ -8,6 +8,7 @@ from typing import Any
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import ABSORBED, MOVED, Op, Signature, Term, Value
 from rewrite_engine.language.applying import RuleFailed, failure, outputs
+from rewrite_engine.language.as_given import Given
 from rewrite_engine.language.evaluate import DESCRIBED, Context, Declined, evaluate
 from rewrite_engine.language.matching import (
     Hole,
@@ -19,10 +20,13 @@ from rewrite_engine.language.matching import (
 )
 from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var, names, parts, show
 from rewrite_engine.language.patterns import walk as walk_parts
-from rewrite_engine.language.query import PatternNode, Query
+from rewrite_engine.language.query import PatternNode, Query, compile_rule
+from rewrite_engine.language.searches import with_searches
 from rewrite_engine.language.unify import Bindings
+from rewrite_engine.rules.core.properties import contents, readers
 
 from .calls import Calls, Scene, Suggestions
+from .graphs import InstanceGraph, original
 
 _TRIES_PER_PNODE = 6
 _NOTES = {"is_moved": (MOVED,), "has_absorbed": (MOVED, ABSORBED)}
@@ -45,6 +49,8 @@ class Instance:
     fault: str | None = None
 
     def resolve(self, value: Any) -> Any:
+        if isinstance(value, Given):
+            return original(value)
         if isinstance(value, Hole):
             return self.terms[value.owner].operands[value.index]
         if isinstance(value, Matched):
@@ -77,12 +83,20 @@ class InstanceFinder:
         self.calls = 0
         self.calls_to_first = 0
         self.found = 0
+        declared = query.rule.declared
+        self._as_matched = compile_rule(with_searches(declared)) if declared else [query]
+        self._has_past = query.rule.reads_graph and query.rule.is_built_in
         self._pnodes = _bottom_up(query.pnodes)
         self._ops = [self._candidates(pnode, only) for pnode in self._pnodes]
         self._aliases = _aliases(query)
         self._early_tests = _early_tests(query, self._pnodes, self._aliases)
         self._nearby = [_literals(_clauses_about(pnode, query)) for pnode in self._pnodes]
         self._suggested = Suggestions().plus(_literals(query.rule.clauses))
+        rule = declared or query.rule
+        self._suggested.reads_contents = any(
+            _calls(part, contents) or contents in getattr(part, "properties", {}).values()
+            for part in walk_parts((rule.roots, rule.given, rule.output, rule.clauses))
+        )
         self._literals = _literals((query.rule.roots, query.rule.output, *query.rule.clauses))
         self._last: Instance | None = None
         self._furthest: tuple[tuple[int, int], Any] = ((-1, 0), "")
@@ -155,7 +169,7 @@ class InstanceFinder:
             values = dict(state.values)
             scene = Scene(self.random, style, suggested, shapes, values, self._aliases, earlier)
             try:
-                term = self.source.make(name, pnode.pattern, scene, self.query.rule.reads_graph)
+                term = self.source.make(name, pnode.pattern, scene, self._has_past)
                 for asked, notes in _NOTES.items():
                     if pnode.pattern.kwargs.get(asked) is True:
                         term.op = Op(term.name, term.op.params, term.op.variant, notes)
@@ -216,17 +230,18 @@ class InstanceFinder:
         roots = [state.values[name] for name in self.query.roots]
         if not all(isinstance(root, Value) for root in roots):
             raise _Miss((len(self._pnodes), 0), "what it rewrites was never a tensor")
-        bindings = state.bindings
-        if self.query.rule.reads_graph:
-            bindings = {name: state.resolve(value) for name, value in bindings.items()}
         try:
-            found = outputs(self.query, bindings, [r.type for r in roots], self.context)
+            if self.query.rule.reads_graph:
+                graph = InstanceGraph(state.terms.values(), has_outputs=self.calls % 2 == 0)
+                answers = graph.answers(self._as_matched, roots, self.context)
+            else:
+                found = outputs(self.query, state.bindings, [r.type for r in roots], self.context)
+                answers = [values for _, values in found]
         except RuleFailed as error:
             return Instance(state.suggested, state.terms, state.values, fault=str(error))
-        if not found:
+        if not answers:
             reason = "the pattern matched, but its conditions or its output always declined"
             raise _Miss((len(self._pnodes), 0), reason)
-        answers = [values for _, values in found]
         return Instance(state.suggested, state.terms, state.values, state.bindings, answers)
 
 
@@ -302,8 +317,14 @@ def _computations(expression: Any) -> Iterator[Any]:
     if isinstance(expression, Call | tuple):
         for part in parts(expression):
             yield from _computations(part)
-        if not any(isinstance(part, OpPattern) for part in walk_parts(expression)):
+        if not any(
+            isinstance(part, OpPattern) or _calls(part, readers) for part in walk_parts(expression)
+        ):
             yield expression
+
+
+def _calls(part: Any, function: Any) -> bool:
+    return isinstance(part, Call) and part.function is function
 
 
 def _clauses_about(pnode: PatternNode, query: Query) -> tuple[Any, ...]:

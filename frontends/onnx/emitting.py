@@ -1,5 +1,6 @@
 """Writing the extracted graph in the place of the ONNX graph that was lowered."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from rewrite_engine.frontend import Orders
 from rewrite_engine.ir.sizes import Size
-from rewrite_engine.ir.terms import OPAQUE, Graph, Node, Type
+from rewrite_engine.ir.terms import OPAQUE, Graph, Node, Type, written_as
 from rewrite_engine.layouts.permutations import compose, inverse, is_identity, permuted
 
 from .building import Builder
@@ -112,6 +113,8 @@ class Emitter:
                 return operands[0]
             case "permute":
                 new = builder.node("Transpose", operands, {"perm": list(params["dims"])})
+            case "view" if call := written_as(node.op):
+                new = self._onnx_op(dataclasses.replace(node, op=call), operands, None)
             case "view":
                 how = self.lowered.dialect.reshape(self._operand(node).shape, params["size"])
                 x, shape = operands[0], params["size"]

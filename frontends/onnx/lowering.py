@@ -1,6 +1,6 @@
 """From one ONNX graph to the engine's terms."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -72,6 +72,9 @@ class Lowered:
 
     def source_line(self, origin: int) -> str:
         return ""
+
+    def surface(self) -> Hashable:
+        return ()
 
 
 class _Reading(NamedTuple):

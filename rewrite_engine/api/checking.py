@@ -10,7 +10,7 @@ from rewrite_engine.api.unloaded import ir_of_rules
 from rewrite_engine.errors import Location, OptionError
 from rewrite_engine.language.checks import Checker
 from rewrite_engine.language.evaluate import DESCRIBED
-from rewrite_engine.language.patterns import OpPattern, Var, walk
+from rewrite_engine.language.patterns import OpPattern, walk
 from rewrite_engine.language.rule import Description, Rule, RuleSet
 from rewrite_engine.language.subsumption import subsumed
 from rewrite_engine.report.verdicts import CheckReport, Verdict
@@ -73,10 +73,8 @@ def _declarations(checker: Any, ir: str) -> Iterator[tuple[str, Verdict]]:
                 verdict = checker.verdict(movement, only=[op])
                 yield f"op {op}", replace(verdict, location=new[0].location)
     for op in sorted(own.commutative - built_in.commutative):
-        a, b = Var("a"), Var("b")
-        name = f"commutative {op}"
-        swap = Rule(name, OpPattern(op, a, b), OpPattern(op, b, a))
-        yield name, checker.verdict([Checker(own, checker.dialect).rule(swap)])
+        swap = Checker(own, checker.dialect).swap(op)
+        yield swap.name, checker.verdict([swap])
 
 
 def _moves_any_op(rule: Rule) -> bool:

@@ -1,6 +1,8 @@
 """`explain`: one rule's fate in a run of `optimize`."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rewrite_engine.api.frontends import frontend_for, ir_of
@@ -11,8 +13,10 @@ from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.frontend import Options, Part
 from rewrite_engine.language.rule import did_you_mean
 from rewrite_engine.limits import Limits
+from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.report.explanation import Explanation, Subject, explain_rule
 from rewrite_engine.rules import LIBRARIES
+from rewrite_engine.search.chains import shortest_chain
 
 
 def explain(
@@ -45,7 +49,35 @@ def explain(
     for saturated in pipeline.egraphs:
         subject = subjects.get(id(saturated.graph), subject)
         subject.egraphs.append(saturated)
-    return explain_rule(rule, pipeline.rules, pipeline.report, list(subjects.values()))
+    chain = _chain(rule, pipeline, result._parts) if pipeline.report.rules[rule].kept else []
+    return explain_rule(rule, pipeline.rules, pipeline.report, list(subjects.values()), chain)
+
+
+def _chain(name: str, pipeline: Pipeline, parts: Sequence[Part]) -> list[str]:
+    """The rules without which this one would not be kept at the first place where it is."""
+    deadline = time.monotonic() + pipeline.limits.seconds
+    places = [(part, n.origin) for part in parts for n in part.graph.nodes if name in n.rules]
+
+    def attempt(names: Collection[str]) -> list[str] | None:
+        fewer = pipeline.rules.copy()
+        fewer.rules = [rule for rule in fewer.rules if rule.name in names]
+        limits = replace(pipeline.limits, seconds=max(deadline - time.monotonic(), 0))
+        again = Pipeline(fewer, pipeline.cost, limits)
+        if name not in names:
+            return None
+        if places:
+            nodes = again.rewritten(places[0][0].lowered)[0].nodes
+            is_kept = any(name in node.rules and node.origin == places[0][1] for node in nodes)
+        else:
+            graphs = (again.rewritten(part.lowered) for part in parts)
+            is_kept = any(again.report.rules[name].kept for _ in graphs)
+        return _fired(again) if is_kept else None
+
+    return shortest_chain(_fired(pipeline), attempt, deadline)
+
+
+def _fired(pipeline: Pipeline) -> list[str]:
+    return list({name: None for egraph in pipeline.egraphs for name in egraph.answered})
 
 
 def _holding(name: str, rules: Rules, traits: Collection[str], ir: str) -> list[Any]:

@@ -10,7 +10,7 @@ from rewrite_engine.api.frontends import ATEN, ONNX, frontend_for
 from rewrite_engine.errors import OptionError
 from rewrite_engine.language.patterns import OpPattern, listed, walk
 from rewrite_engine.language.rule import Rule, RuleSet
-from rewrite_engine.language.source import MAX_BYTES, Source
+from rewrite_engine.language.source import Source
 from rewrite_engine.rules import LIBRARIES, SETS, TARGETS
 
 
@@ -43,8 +43,7 @@ def title_of(target: Path) -> str:
 
 
 def _statements(path: Path) -> list[Any]:
-    with path.open("rb") as stream:
-        return list(Source(str(path), stream.read(MAX_BYTES + 1)).parse().children)
+    return list(Source.read(path).parse().children)
 
 
 def _names(source: Any, folder: Path, seen: set[Path]) -> Iterator[object]:

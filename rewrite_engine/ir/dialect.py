@@ -15,6 +15,7 @@ class Parameter(NamedTuple):
     keyword_only: bool = False
     is_tensor: bool = False
     is_axis: bool = False
+    is_list: bool = False
 
 
 class IllTyped(Exception):
@@ -36,6 +37,12 @@ class Dialect(Protocol):
         """Known names among which to look for one that was misspelt as `like`."""
 
     def overloads(self, name: str) -> Sequence[Sequence[Parameter]]: ...
+
+    def overload_names(self, name: str) -> Sequence[str]:
+        """In the order of `overloads`."""
+
+    def has_several_results(self, name: str) -> Collection[bool]:
+        """What is true of some overload or other."""
 
     def parameters(self, op: Op) -> Sequence[Parameter]: ...
 
@@ -74,3 +81,8 @@ class Dialect(Protocol):
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], like: Op | None = None
     ) -> Term:
         """A normalised, typed term, with the notes of `like`. Raises `IllTyped`."""
+
+    def written(
+        self, name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Term:
+        """The same, for a call to be emitted just so. An empty overload is any that fits."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -110,6 +110,18 @@ class AxisNote(NamedTuple):
     """From the end, so that it holds when the tensor is broadcast."""
 
 
+class Written(NamedTuple):
+    """The note on an op that is to be emitted as this call, which means the same."""
+
+    call: Op
+
+
+class Replaced(NamedTuple):
+    """The note on an op that a replacement has had its turn with."""
+
+    rule: str
+
+
 class Op:
     """An operator with every argument that is no tensor, in its schema's order.
 
@@ -149,7 +161,7 @@ class Op:
     @property
     def is_plain(self) -> bool:
         """Whether it means no more than its name and its parameters say."""
-        return all(note in SEARCH_NOTES for note in self.notes)
+        return all(note in SEARCH_NOTES or type(note) is Replaced for note in self.notes)
 
     def identity(self) -> Hashable:
         """Equal for ops that are one and the same outside the search."""
@@ -314,3 +326,34 @@ class Graph:
             for operand in dict.fromkeys(node.inputs):
                 users[operand].append(index)
         return users
+
+
+def in_order(values: Sequence[Value], enters: Callable[[Term], bool] = bool) -> list[Value]:
+    """These and all that they are made of, each after its operands."""
+    found: dict[Value, None] = {}
+    pending = [(value, False) for value in reversed(values)]
+    while pending:
+        value, is_ready = pending.pop()
+        if is_ready or not isinstance(value, Term) or not enters(value):
+            found[value] = None
+        elif value not in found:
+            pending += [(value, True), *[(operand, False) for operand in reversed(value.operands)]]
+    return list(found)
+
+
+def graph_of(outputs: Sequence[Value]) -> tuple[Graph, list[Value]]:
+    """Also the value that each node is."""
+    positions = {value: position for position, value in enumerate(in_order(outputs))}
+    nodes = [
+        Node(x.op, tuple(map(positions.__getitem__, x.operands)), x.type, position)
+        if isinstance(x, Term)
+        else Node(Op("input", {}, OPAQUE, (position,)), (), x.type, position)
+        for x, position in positions.items()
+    ]
+    return Graph(nodes, tuple(map(positions.__getitem__, outputs))), list(positions)
+
+
+def written_as(op: Op) -> Op | None:
+    """Unless a rule has since moved it, and so changed its parameters."""
+    calls = [note.call for note in op.notes if type(note) is Written]
+    return calls[-1] if calls and MOVED not in op.notes else None

@@ -1,5 +1,6 @@
 """What a rule makes of one match."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,14 @@ from rewrite_engine.errors import RewriteError, RuleError
 from rewrite_engine.ir.dialect import NumberForTensor
 from rewrite_engine.ir.sizes import hint
 from rewrite_engine.ir.terms import Type, Value
-from rewrite_engine.language.evaluate import Context, Declined
+from rewrite_engine.language.evaluate import Context, Declined, items_of
 from rewrite_engine.language.query import Query
 from rewrite_engine.language.rule import Rule
 from rewrite_engine.language.unify import Bindings
+
+ROOTS = "#roots"
+"""Of a solution for siblings: all of them."""
+_CLASSES = re.compile(r"'(Hole|Matched|Term|Value|GivenTerm|GivenLeaf|Leaf|Computed)'")
 
 
 class RuleFailed(Exception):
@@ -22,7 +27,8 @@ class RuleFailed(Exception):
 
 def failure(error: Exception) -> RuleFailed:
     kind = "" if isinstance(error, RewriteError | RuleFailed) else f"{type(error).__name__}: "
-    return RuleFailed(f"{kind}{error}")
+    # Python's own messages name the class of what an operator was given.
+    return RuleFailed(_CLASSES.sub("'tensor'", f"{kind}{error}").replace("'tuple'", "'list'"))
 
 
 def outputs(
@@ -33,7 +39,9 @@ def outputs(
     try:
         for solution in query.solve(bindings, context):
             try:
-                output = _checked(query.output(solution, context), roots)
+                output = query.output(solution, context)
+                own = [root.type for root in solution[ROOTS]] if ROOTS in solution else roots
+                output = _checked(items_of(output, context) if own[1:] else output, own)
             except (Declined, NumberForTensor):
                 continue
             found.append((solution, output))

@@ -6,14 +6,16 @@ function those things. A rule that asks is matched here, once, before the search
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from rewrite_engine.ir.terms import OPAQUE, Graph, Node, Term, Value
-from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.evaluate import Context, derived
 from rewrite_engine.language.matching import Matched, match_arguments, op_fits
+from rewrite_engine.language.patterns import OpPattern, normalised
 from rewrite_engine.language.query import PatternNode, Query
-from rewrite_engine.language.unify import Bindings, same
+from rewrite_engine.language.rule import WEIGHT
+from rewrite_engine.language.unify import Bindings, same, unify
 
 
 class GivenGraph:
@@ -57,11 +59,13 @@ class GivenGraph:
     def has_ops(self, query: Query, context: Context) -> bool:
         if self._names is None:
             ops = [self.graph.nodes[own[0]].op for own in self._by_op.values()]
-            self._names = set().union(*map(context.names_of, ops))
+            self._names = {WEIGHT}.union(*map(context.names_of, ops))
         return not any(map(self._names.isdisjoint, query.op_names))
 
     def fitting(self, pnode: PatternNode, context: Context) -> list["GivenTerm | GivenLeaf"]:
         """The nodes whose ops have a name that the p-node takes, in the graph's order."""
+        if pnode.pattern.op == (WEIGHT,):
+            return [self[i] for i, node in enumerate(self.graph.nodes) if node.type.stored]
         return [self[i] for i in sorted([i for own in self._groups(pnode, context) for i in own])]
 
     def forget(self) -> None:
@@ -114,10 +118,21 @@ def readers(value: Value) -> list[Value | None]:
     ]
 
 
-def given_matches(query: Query, graph: GivenGraph, context: Context) -> Iterator[Bindings]:
-    """All matches of the query's p-nodes. Its conditions are still to be tested."""
+def given_matches(
+    query: Query,
+    graph: GivenGraph | None,
+    context: Context,
+    known: Bindings | None = None,
+    watch: Callable[[int, Bindings], None] | None = None,
+) -> Iterator[Bindings]:
+    """All matches of the query's p-nodes. Its conditions are still to be tested.
+
+    Without a graph, the root is `known`. `watch` is told of each match of the first p-nodes.
+    """
 
     def extended(count: int, bindings: Bindings) -> Iterator[Bindings]:
+        if watch and count:
+            watch(count, bindings)
         if count == len(query.pnodes):
             yield bindings
             return
@@ -127,25 +142,37 @@ def given_matches(query: Query, graph: GivenGraph, context: Context) -> Iterator
                 if all(same(bindings.get(name, value), value) for name, value in fit.items()):
                     yield from extended(count + 1, bindings | fit)
 
-    return extended(0, {}) if graph.has_ops(query, context) else iter(())
+    is_possible = watch or graph is None or graph.has_ops(query, context)
+    return extended(0, known or {}) if is_possible else iter(())
 
 
 def _candidates(
-    pnode: PatternNode, bindings: Bindings, graph: GivenGraph, context: Context
+    pnode: PatternNode, bindings: Bindings, graph: GivenGraph | None, context: Context
 ) -> list[Any]:
-    if pnode.owner in bindings:
+    if pnode.owner in bindings or graph is None:
         return [bindings[pnode.owner]]
-    shared = [value for name in pnode.linked if isinstance(value := bindings.get(name), Value)]
+    shared = [value for name in pnode.operands if isinstance(value := bindings.get(name), Value)]
     return readers(shared[0]) if shared else graph.fitting(pnode, context)
 
 
 def fits(pnode: PatternNode, term: Any, context: Context) -> list[Bindings]:
-    if not isinstance(term, Term) or not op_fits(pnode, term.op, context):
+    if pnode.pattern.op == (WEIGHT,) and isinstance(term, GivenLeaf) and term.type.stored:
+        found = _weight_fits(pnode.pattern, term, context)
+    elif isinstance(term, Term) and op_fits(pnode, term.op, context):
+        found = match_arguments(pnode, term, context)
+    else:
         return []
     if pnode.needs_single_user and len(readers(term)) > 1:
         return []
     return [
         {**fit, pnode.owner: term}
-        for fit in match_arguments(pnode, term, context)
+        for fit in found
         if all(same(fit[name], fit[alias]) for name, alias in pnode.twins)
     ]
+
+
+def _weight_fits(pattern: OpPattern, leaf: GivenLeaf, context: Context) -> list[Bindings]:
+    values = [derived(pattern.properties[name], leaf, context) for name in pattern.kwargs]
+    if any(value is None for value in values):
+        return []
+    return unify((*pattern.kwargs.values(),), normalised(values), {})

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,11 +11,24 @@ import kanren
 import unification
 
 from rewrite_engine.ir.dialect import Dialect, IllTyped
-from rewrite_engine.ir.terms import OPAQUE, Op, Signature, Term
+from rewrite_engine.ir.terms import OPAQUE, Op, Signature, Term, Value
+from rewrite_engine.language.arithmetic import ALSO_OPS, bounded
 from rewrite_engine.language.logic import bind_all
-from rewrite_engine.language.patterns import Call, Each, Goal, Let, OpPattern, Star, Var
+from rewrite_engine.language.patterns import (
+    Call,
+    Choice,
+    Each,
+    Goal,
+    Let,
+    OpPattern,
+    Search,
+    Star,
+    Var,
+    parts,
+)
 from rewrite_engine.language.patterns import names as names_in
 from rewrite_engine.language.patterns import normalised as as_tuples
+from rewrite_engine.language.registry import ROLES
 from rewrite_engine.language.rule import Description, RuleSet
 from rewrite_engine.language.unify import Bindings, identity, unify
 
@@ -97,7 +110,7 @@ class Context:
             covering = [
                 d
                 for d in descriptions
-                if not d.roles or ANY_TENSOR in d.roles or tensors <= d.roles.keys()
+                if not d.roles or all(_is_for_tensors(d.roles, name) for name in tensors)
             ]
             known = self.rules.memo[key] = _Known(names, covering)
         return known
@@ -120,9 +133,16 @@ class Context:
         return None
 
 
+def _is_for_tensors(roles: Mapping[str, str], name: str) -> bool:
+    """An argument may be a number in one overload and a tensor in another."""
+    role = roles.get(name, roles.get(ANY_TENSOR, ""))
+    return role == "fixed" or ROLES.get(role, False)
+
+
 Evaluator = Callable[[Bindings, Context], Any]
 Solver = Callable[[Bindings, Context], Iterable[Bindings]]
 
+_TURNS = "#turns"
 _NEEDS_WORK = frozenset([type(None), list, tuple, OpPattern])
 
 
@@ -148,27 +168,65 @@ def evaluator(expression: Any) -> Evaluator:
     if kind is tuple:
         return _lister(expression)
     if kind is Each:
-        body, items = evaluator(expression.body), evaluator(expression.items)
-        return lambda bindings, context: tuple(
-            [
-                body({**bindings, expression.variable: item}, context)
-                for item in items(bindings, context)
-            ]
+        return _comprehension(expression)
+    if kind is Choice:
+        first, test, second = map(evaluator, parts(expression))
+        return lambda known, context: (first if holds(test(known, context)) else second)(
+            known, context
         )
     return lambda _, __: expression
+
+
+def derived(function: Callable[..., Any], term: Value, context: Context) -> Any:
+    """A property of an op."""
+    return function(context, term) if hasattr(function, "needs_context") else function(term)
+
+
+def holds(answer: Any) -> bool:
+    if type(answer) is Term:
+        raise IllTyped(
+            f"`{answer.name}` is an op here, whose value is not known before the model runs"
+        )
+    return bool(answer)
+
+
+def items_of(value: Any, context: Context) -> Any:
+    """An op with several results is a list of them."""
+    if isinstance(value, Value) and value.type.items:
+        positions = range(len(value.type.items))
+        return tuple([context.dialect.build("getitem", (value, i), {}) for i in positions])
+    return value
+
+
+def _comprehension(each: Each) -> Evaluator:
+    body, items, test = _lister([each.body]), evaluator(each.items), evaluator(each.condition)
+
+    def listed(bindings: Bindings, context: Context) -> tuple[Any, ...]:
+        # Those inside it count with it, or a few short lists could take for ever.
+        turns, found = bindings.get(_TURNS) or itertools.count(1), list[Any]()
+        for item in items_of(items(bindings, context), context):
+            bounded(max(next(turns), len(found)))
+            values = item if each.targets[1:] else (item,)
+            own = {**bindings, **dict(zip(each.targets, values, strict=True)), _TURNS: turns}
+            if holds(test(own, context)):
+                found += body(own, context)
+        return tuple(found)
+
+    return listed
 
 
 def _lister(expressions: Sequence[Any]) -> Evaluator:
     if len(expressions) > 1 and all(type(expression) is Var for expression in expressions):
         select = operator.itemgetter(*[variable.name for variable in expressions])
         return lambda bindings, _: select(bindings)
-    parts = [(type(e) is Star, evaluator(e.item if type(e) is Star else e)) for e in expressions]
+    steps = [(type(e) is Star, evaluator(e.item if type(e) is Star else e)) for e in expressions]
 
     def listed(bindings: Bindings, context: Context) -> tuple[Any, ...]:
         items: list[Any] = []
-        for is_starred, part in parts:
+        for is_starred, part in steps:
             if is_starred:
-                items.extend(part(bindings, context))
+                items.extend(items_of(part(bindings, context), context))
+                bounded(len(items))
             else:
                 items.append(part(bindings, context))
         return tuple(items)
@@ -225,12 +283,24 @@ def _built(result: Any, bindings: Bindings, context: Context) -> Any:
 def _builder(pattern: OpPattern) -> Evaluator:
     arguments = _arguments(pattern)
 
-    def build(bindings: Bindings, context: Context) -> Term:
+    plain = (
+        ALSO_OPS.get(pattern.op) if isinstance(pattern.op, str) and not pattern.overload else None
+    )
+
+    def build(bindings: Bindings, context: Context) -> Any:
         args, kwargs = arguments(bindings, context)
+        if plain and not any(isinstance(arg, Value) for arg in (*args, *kwargs.values())):
+            if (result := plain(*args, **kwargs)) is None:
+                raise Declined
+            return result
+        if pattern.overload is not None:
+            return context.dialect.written(str(pattern.op), pattern.overload, args, kwargs)
         op = bindings[pattern.op.name] if isinstance(pattern.op, Var) else pattern.op
         if not isinstance(op, Term):
             if (name := context.dialect.op_name(op)) is None:
                 raise IllTyped(f"{op!r} is no op")
+            if name != "getitem":
+                args = [items_of(arg, context) for arg in args]
             return context.dialect.build(name, args, kwargs)
         if Star in map(type, pattern.args):
             # As in a pattern, starred arguments are the tensors alone.
@@ -245,16 +315,16 @@ def _builder(pattern: OpPattern) -> Evaluator:
 
 def solver(clauses: Sequence[Any]) -> Solver:
     """`solve`, with the walk over the clauses done ahead."""
-    tests = list(map(evaluator, itertools.takewhile(lambda c: type(c) not in (Let, Goal), clauses)))
+    tests = list(map(evaluator, itertools.takewhile(lambda c: type(c) not in _SOLVERS, clauses)))
     extend = rest = None
     if others := clauses[len(tests) :]:
-        extend = _goal(others[0]) if type(others[0]) is Goal else _let(others[0])
+        extend = _SOLVERS[type(others[0])](others[0])
         rest = solver(others[1:]) if others[1:] else None
 
     def solutions(bindings: Bindings, context: Context) -> Iterable[Bindings]:
         try:
             for test in tests:
-                if not test(bindings, context):
+                if not holds(test(bindings, context)):
                     return ()
             found = (bindings,) if extend is None else extend(bindings, context)
         except Declined:
@@ -299,3 +369,10 @@ def _goal(goal: Goal) -> Solver:
         ]
 
     return answers
+
+
+_SOLVERS: dict[type, Callable[[Any], Solver]] = {
+    Let: _let,
+    Goal: _goal,
+    Search: operator.attrgetter("function"),
+}

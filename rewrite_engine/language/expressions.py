@@ -1,65 +1,46 @@
 """From the syntax tree of an expression to patterns and calls."""
 
+import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
 from rewrite_engine.errors import RuleError
-from rewrite_engine.language.patterns import WILDCARD, Call, Each, Goal, OpPattern, Star, Var
+from rewrite_engine.language.arithmetic import BINARY, item, part
+from rewrite_engine.language.patterns import (
+    WILDCARD,
+    Call,
+    Choice,
+    Each,
+    Either,
+    Goal,
+    OpPattern,
+    Star,
+    Var,
+    walk,
+)
 from rewrite_engine.language.registry import Functions
 from rewrite_engine.language.source import Source, Tree
 
 _CONSTANTS = {"None": None, "True": True, "False": False, "inf": math.inf}
-
-
-def _times(a: Any, b: Any) -> Any:
-    # A rule file must not be able to ask for a list of a billion items.
-    if isinstance(a, tuple | str) or isinstance(b, tuple | str):
-        raise TypeError("`*` multiplies numbers only")
-    return a * b
-
-
-def _ordered(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool | None]:
-    """A comparison that declines where a size is symbolic, and so has no order."""
-
-    def compared(a: Any, b: Any) -> bool | None:
-        return compare(a, b) if isinstance(a, int | float) and isinstance(b, int | float) else None
-
-    return compared
-
-
-def _item(items: Any, index: int) -> Any:
-    return items[index] if -len(items) <= index < len(items) else None
-
-
-_BINARY: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": _ordered(operator.lt),
-    "<=": _ordered(operator.le),
-    ">": _ordered(operator.gt),
-    ">=": _ordered(operator.ge),
-    "+": operator.add,
-    "-": operator.sub,
-    "*": _times,
-    "/": operator.truediv,
-    "//": operator.floordiv,
-    "%": lambda a, b: divmod(a, b)[1],  # Not `%`, which would format a string.
-}
-_SPECIAL: dict[str, tuple[str, Callable[..., Any]]] = {
-    "either": ("{} or {}", lambda a, b: bool(a or b)),
-    "both": ("{} and {}", lambda a, b: bool(a and b)),
-    "negated": ("not {}", operator.not_),
-    "member": ("{} in {}", lambda item, items: item in items),
-    "index": ("{}[{}]", _item),
-}
+_JOINING = {"either": "or", "both": "and"}
 
 
 def _operator(spelling: str, function: Callable[..., Any], *args: Any) -> Call:
     call = Call(function, *args)
     call.spelling = spelling
     return call
+
+
+def binary(sign: str, left: Any, right: Any) -> Call:
+    return _operator(f"{{}} {sign} {{}}", BINARY[sign], left, right)
+
+
+def op_names_in(patterns: Any) -> set[str]:
+    """Those that `as` gives."""
+    return {p.name for p in walk(patterns) if isinstance(p, OpPattern | Either) and p.name}
 
 
 class ExpressionReader:
@@ -98,52 +79,101 @@ class ExpressionReader:
             case "call":
                 return self._call(tree)
             case "named":
-                pattern = self.read(children[0])
-                if not isinstance(pattern, OpPattern) or pattern.name or self.matched is not None:
-                    raise self.error("`as` names an op of a pattern", tree)
-                if children[1] in (WILDCARD, *_CONSTANTS):
-                    raise self.error(f"`{children[1]}` cannot be a name", children[1])
-                return pattern.named(str(children[1]))
+                return self._named(tree)
             case "negative":
                 value = self.read(children[1])
                 return -value if type(value) in (int, float) else self._computed(tree)
+            case "each" if self.matched is None:
+                return self._list_pattern(tree)
+            case "either" if self.matched is None:
+                return Either(tuple(map(self.read, children)))
         return self._computed(tree)
+
+    def _named(self, tree: Any) -> Any:
+        pattern, name = self.read(tree.children[0]), tree.children[1]
+        if not isinstance(pattern, OpPattern | Either) or pattern.name or self.matched is not None:
+            raise self.error("`as` names an op of a pattern", tree)
+        if name in (WILDCARD, *_CONSTANTS):
+            raise self.error(f"`{name}` cannot be a name", name)
+        return pattern.named(str(name))
 
     def _computed(self, tree: Any) -> Any:
         if self.matched is None:
             raise self.error(
                 "a pattern cannot compute; bind a variable and test it with `if`", tree
             )
-        children = tree.children
+        call = self._operation(tree, *tree.children)
+        if isinstance(call, Call):
+            call.location = self.source.locate(tree)
+        return call
+
+    def _operation(self, tree: Any, *children: Any) -> Any:
         match tree.data:
             case "negative":
                 return _operator("-{}", operator.neg, self.read(children[1]))
+            case "negated":
+                return _operator("not {}", operator.not_, self.read(children[0]))
             case "each":
-                return Each(self.read(children[0]), str(children[1]), self.read(children[2]))
+                return self._comprehension(*children)
+            case "choice":
+                return Choice(*map(self.read, children))
             case "binary":
-                left, sign, right = children
-                operands = self.read(left), self.read(right)
-                return _operator(f"{{}} {sign} {{}}", _BINARY[sign], *operands)
-        return _operator(*_SPECIAL[tree.data], *map(self.read, children))
+                return binary(children[1], self.read(children[0]), self.read(children[2]))
+            case "comparison":
+                pairs = itertools.pairwise(map(self.read, children[::2]))
+                signs = [" ".join(sign.children) for sign in children[1::2]]
+                tests = [binary(sign, *pair) for sign, pair in zip(signs, pairs, strict=True)]
+                return functools.reduce(functools.partial(binary, "and"), tests)
+            case "slice":
+                return _operator("{}[{}:{}:{}]", part, *[c and self.read(c) for c in children])
+            case "index":
+                items, index = map(self.read, children)
+                if isinstance(index, Var) and "::" in index.name:
+                    start, step = (Var(n, location=index.location) for n in index.name.split("::"))
+                    return _operator("{}[{}:{}:{}]", part, items, start, None, step)
+                return _operator("{}[{}]", item, items, index)
+        return binary(_JOINING[tree.data], *map(self.read, children))
+
+    def _comprehension(self, body: Any, *loops: Any) -> Each:
+        inner = self.read(body)
+        for loop in reversed(loops):
+            targets, items, test = loop.children
+            names = tuple(map(str, targets.children))
+            each = Each(inner, names, self.read(items), self.read(test) if test else True)
+            inner = Star(each)
+        return each
+
+    def _list_pattern(self, tree: Any) -> Each:
+        body, loop, *more = tree.children
+        targets, items, test = loop.children
+        pattern, names, lists = self.read(body), tuple(map(str, targets.children)), self.read(items)
+        is_zipped = isinstance(lists, OpPattern) and lists.op == "zip" and names[1:]
+        lists = lists.args if is_zipped else (lists,)
+        if more or len(lists) != len(names) or not all(type(one) is Var for one in lists):
+            wanted = "`for x in xs`, or `for x, y in zip(xs, ys)`"
+            raise self.error(f"a list pattern ends in {wanted}", more[0] if more else loop)
+        reader = ExpressionReader(self.source, self.functions, op_names_in(pattern))
+        return Each(pattern, names, lists, reader.read(test) if test else True, is_pattern=True)
 
     def _call(self, tree: Any) -> Any:
         *heads, opening, arguments = tree.children
+        overload = heads.pop()[1:] if heads[-1].type == "OVERLOAD" else None
         args, kwargs = self._arguments(arguments)
         op: Any = str(heads[0]) if len(heads) == 1 else tuple(map(str, heads))
-        repeat = opening[:-1]
+        repeat, location = opening[:-1], self.source.locate(tree)
         if self.matched is not None:
             if repeat or len(heads) > 1 or Ellipsis in args:
                 advice = "; to multiply, put a space after `*`" if repeat == "*" else ""
                 raise self.error(f"`?`, `*`, `|` and `...` belong in a pattern{advice}", tree)
-            if op in self.matched:
+            if op in self.matched and not overload:
                 op = Var(op)
-            elif op in self.functions:
+            elif op in self.functions and not overload:
                 function, is_relation = self.functions[op]
                 call = (Goal if is_relation else Call)(function, *args, **kwargs)
-                call.spelling, call.location = op, self.source.locate(tree)
+                call.spelling, call.location = op, location
                 return call
-        location = self.source.locate(tree)
-        return OpPattern(op, *args, **kwargs).changed(repeat=repeat, location=location)
+        pattern = OpPattern(op, *args, **kwargs)
+        return pattern.changed(repeat=repeat, location=location, overload=overload)
 
     def _arguments(self, arguments: Tree | None) -> tuple[list[Any], dict[str, Any]]:
         args: list[Any] = []

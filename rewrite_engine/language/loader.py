@@ -10,9 +10,11 @@ from typing import Any
 from rewrite_engine.errors import Location, RuleError
 from rewrite_engine.ir.dialect import Dialect
 from rewrite_engine.language.checks import Checker
+from rewrite_engine.language.declarations import check_description
+from rewrite_engine.language.definitions import Definition, Expander, Spelling
 from rewrite_engine.language.evaluate import DESCRIBED
-from rewrite_engine.language.expressions import ExpressionReader
-from rewrite_engine.language.patterns import Goal, Let, OpPattern, walk
+from rewrite_engine.language.expressions import ExpressionReader, op_names_in
+from rewrite_engine.language.patterns import Call, Goal, Let, OpPattern, Var
 from rewrite_engine.language.registry import BUILT_IN, FUNCTIONS, Functions
 from rewrite_engine.language.rule import Description, Rule, RuleSet, did_you_mean
 from rewrite_engine.language.source import MAX_BYTES, Source
@@ -36,7 +38,9 @@ class Loader:
         sets: Mapping[str, Path],
         folder: Path,
         traits: Collection[str] = (),
+        functions: Functions = FUNCTIONS,
     ) -> None:
+        self.functions = functions
         self.rules = rules
         self.traits = traits
         self.dialect = dialect
@@ -46,7 +50,9 @@ class Loader:
         self.named: dict[tuple[str, bool], Rule] = {(r.name, True): r for r in rules.rules}
         """By name, and by whether it is built in, as those are that the set starts with."""
 
-    def add_rule(self, rule: Rule, functions: Functions = FUNCTIONS) -> None:
+    def add_rule(self, rule: Rule, functions: Functions | None = None, *others: Rule) -> None:
+        """`others` are the same rule, with its other alternatives."""
+        functions = self.functions if functions is None else functions
         rules, is_built_in = self.rules.rules, functions is BUILT_IN
         if first := self.named.get((rule.name, is_built_in)):
             place = f" at {first.location}" if first.location else ""
@@ -57,11 +63,11 @@ class Loader:
                 return
             rules[:] = [other for other in rules if other.name != rule.name]
         checker = Checker(self.rules, self.dialect, functions)
-        for direction in [rule, rule.reversed()] if rule.two_way else [rule]:
+        for direction in [rule, rule.reversed()] if rule.two_way else [rule, *others]:
             rules.append(checked := checker.rule(direction))
             checked.is_built_in = is_built_in
 
-    def add_file(self, path: Path, included_at: Location | None = None) -> None:
+    def add_file(self, path: Path, included_at: Location | None = None, phase: int = 0) -> None:
         try:
             real = path.resolve()
             if included_at and real.exists() and not real.is_file():
@@ -83,8 +89,9 @@ class Loader:
         if str(real) not in self.rules.files:
             self.rules.files.add(str(real))
             self.open_files.append(real)
-            functions = BUILT_IN if real.is_relative_to(self.folder) else FUNCTIONS
+            functions = BUILT_IN if real.is_relative_to(self.folder) else self.functions
             file = _File(self, Source(str(path), data), functions)
+            file.phase = phase
             for statement in file.source.parse().children:
                 file.add(statement)
             self.open_files.pop()
@@ -97,6 +104,7 @@ class _File:
         self.loader = loader
         self.rules = loader.rules
         self.source = source
+        self.phase = 0
         self.checker = Checker(loader.rules, loader.dialect, functions)
         # A test checks what the built-in files declare of their hundreds of ops, not each process.
         self.is_trusted = functions is BUILT_IN
@@ -113,7 +121,7 @@ class _File:
                 name, negation, trait = children
                 if trait is None or self._has_trait(trait) != bool(negation):
                     path = loader.sets.get(name[1:-1]) or loader.open_files[-1].parent / name[1:-1]
-                    loader.add_file(path, location)
+                    loader.add_file(path, location, self.phase)
             case "target":
                 title, options = children
                 settings = dict(map(self._setting, options.children if options else ()))
@@ -124,10 +132,16 @@ class _File:
                     self.rules.judge = self.checker.functions[judge].function if judge else None
             case "refuse":
                 reason, pattern, clauses = children
-                line = self._rule("refuse", [pattern], [], clauses, location=location)
-                refusal = self.checker.cost(line)
-                refusal.output = reason[1:-1]
-                self.rules.refusals.append(refusal)
+                for line in self._rules("refuse", [pattern], [], clauses, location):
+                    refusal = self.checker.cost(line)
+                    refusal.output = reason[1:-1]
+                    self.rules.refusals.append(refusal)
+            case "phase":
+                if not children[1].isdigit() or len(children[1]) > 4:
+                    raise RuleError("a phase is an integer of four digits at most", location)
+                self.phase = int(f"{children[0] or ''}{children[1]}")
+            case "definition":
+                self._define(location, *children)
             case "needs":
                 names = self._op_names(children[1].children)
                 self.rules.needs.update(dict.fromkeys(names, children[0][1:-1]))
@@ -146,14 +160,16 @@ class _File:
                 self._add_description(head, roles.children, results, clauses, location)
             case "cost" | "forbid":
                 patterns, *price, clauses = children
-                cost = self._rule("cost", [patterns], price, clauses, location=location)
-                self.rules.costs.append(self.checker.cost(cost))
+                lines = self._rules("cost", [patterns], price, clauses, location)
+                self.rules.costs += map(self.checker.cost, lines)
             case "rule":
                 kind, name, left, arrow, right, clauses = children
                 options = {"two_way": arrow == "<=>", "replace": kind == "replace"}
                 sides = left.children, right.children
-                rule = self._rule(str(name), *sides, clauses, location=location, **options)
-                loader.add_rule(rule, self.checker.functions)
+                rule, *others = self._rules(str(name), *sides, clauses, location, **options)
+                if others and rule.two_way:
+                    raise rule.error("a two-way rule cannot have alternatives")
+                loader.add_rule(rule, self.checker.functions, *others)
 
     def _has_trait(self, token: Any) -> bool:
         if (trait := token[1:-1]) not in (GROUPS, ARM_GROUPS) and not trait.endswith("::"):
@@ -177,7 +193,7 @@ class _File:
             is_fit, wanted = type(value) is bool, "True or False"
         else:
             least, most = fields[name].metadata["range"]
-            is_fit = type(value) in (int, kind) and least <= value <= most and value < math.inf
+            is_fit = type(value) in (int, kind) and least <= value <= most
             wanted = f"an integer from {least} to {most}" if kind is int else f"{least} or more"
         if not is_fit:
             raise RuleError(f"`{name}` must be {wanted}", location)
@@ -224,21 +240,57 @@ class _File:
         description = Description(given, of_results, tuple(self._clauses(clauses, ())), location)
         for name in self._op_names(head.children):
             if not self.is_trusted:
-                self.checker.description(name, description)
+                check_description(self.checker, name, description)
             # The latest comes first, so that a user's declaration overrides a built-in one.
             self.rules.descriptions[name] = (description, *self.rules.descriptions.get(name, ()))
 
-    def _rule(
-        self, name: str, left: list[Any], right: list[Any], clauses: Any, **options: Any
-    ) -> Rule:
-        read_pattern = self.reader(None).read
-        roots = tuple(map(read_pattern, left))
-        given = tuple([read_pattern(c.children[0]) for c in clauses.children if c.data == "given"])
-        matched = {p.name for p in walk((roots, given)) if isinstance(p, OpPattern) and p.name}
+    def _define(self, location: Location, name: Any, names: Any, body: Any, clauses: Any) -> None:
+        name, parameters = str(name), tuple(map(str, names.children)) if names else ()
+        if name in self.rules.definitions or self.checker.is_family(name):
+            raise RuleError(f"there is already a pattern or a family `{name}`", location)
+        if self.checker.dialect.op_name(name):
+            raise RuleError(f"`{name}` is an op; a pattern needs a name of its own", location)
+        if any(clause.data == "given" for clause in clauses.children):
+            raise RuleError("a `pattern` takes only `if` and `where`", location)
+        pattern = self.reader(None).read(body)
+        own = tuple(self._clauses(clauses, op_names_in(pattern)))
+        found = Expander(self.rules.definitions, location).spellings(pattern)
+        spellings = [Spelling(one.pattern, one.clauses + own) for one in found]
+        for one in spellings:
+            # What is wrong with it is told here, and not at each use.
+            if isinstance(one.pattern, OpPattern):
+                output = tuple(map(Var, parameters))
+                rule = Rule(
+                    name, one.pattern, Call(len, output), when=one.clauses, location=location
+                )
+                self.checker.rule(rule)
+        self.rules.definitions[name] = Definition(parameters, spellings)
+
+    def _rules(
+        self, name: str, left: list[Any], right: list[Any], clauses: Any, at: Location, **how: Any
+    ) -> list[Rule]:
+        """One for each alternative."""
+        read, expander = self.reader(None).read, Expander(self.rules.definitions, at)
+        trees = [clause.children[0] for clause in clauses.children if clause.data == "given"]
+        roots = tuple(map(read, left))
+        given = tuple([read(tree) for tree in trees if tree.data != "negated"])
+        absent = []
+        for tree in [tree for tree in trees if tree.data == "negated"]:
+            spellings = expander.spellings(read(tree.children[0]))
+            if any(spelling.clauses for spelling in spellings):
+                raise RuleError(
+                    "`given not` takes no pattern with clauses", self.source.locate(tree)
+                )
+            absent += [spelling.pattern for spelling in spellings]
+        matched = op_names_in((roots, given))
         outputs = tuple(map(self.reader(matched).read, right)) or (math.inf,)
         output = outputs[0] if len(outputs) == 1 else outputs
         when = tuple(self._clauses(clauses, matched))
-        return Rule(name, roots, output, when=when, given=given, **options)
+        how |= {"absent": absent, "phase": self.phase, "location": at}
+        return [
+            Rule(name, patterns[0], output, when=own + when, given=patterns[1], **how)
+            for patterns, own in expander.spellings((roots, given))
+        ]
 
     def _clauses(self, clauses: Any, matched: Collection[str]) -> Iterator[Any]:
         reader = self.reader(matched)

@@ -5,7 +5,7 @@ from typing import Any
 
 from rewrite_engine.ir.dialect import REQUIRED
 from rewrite_engine.ir.terms import INTEGERS, Op, Signature, Term, Type, Value
-from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.evaluate import Context, derived
 from rewrite_engine.language.patterns import WILDCARD, Star, Var
 from rewrite_engine.language.query import PatternNode
 from rewrite_engine.language.unify import Bindings, same, unify, unify_items
@@ -121,6 +121,8 @@ def _argument_matcher(
         not entry or name in _schema_names(op.name, context) for name, entry in properties.items()
     ):
         return lambda *_: []
+    if pattern.overload and pattern.overload != op.variant:
+        return lambda *_: []
     if plain is not None and len(op.params) < len(plain):
         return lambda *_: []
     names = plain if op.name not in context.rules.commutative or not plain else None
@@ -129,12 +131,13 @@ def _argument_matcher(
     mentions_all = plain is not None and len(plain) == len(op.params)
 
     # A property that must have one value is the quickest test there is.
-    tests = [(f, v) for n, f in properties.items() if f and type(v := pattern.kwargs[n]) is bool]
-    keywords = [
-        item
-        for item in pattern.kwargs.items()
-        if item[0] not in properties or type(item[1]) is not bool
-    ]
+    quick = {
+        name: (f, pattern.kwargs[name])
+        for name, f in properties.items()
+        if f and type(pattern.kwargs[name]) is bool and not hasattr(f, "needs_context")
+    }
+    tests = list(quick.values())
+    keywords = [item for item in pattern.kwargs.items() if item[0] not in quick]
 
     def match(term: Term, context: Context) -> list[Bindings]:
         for test, wanted in tests:
@@ -154,7 +157,9 @@ def _argument_matcher(
             return []
         for name, wanted in keywords:
             if entry := properties.get(name):
-                value = entry(term)
+                value = derived(entry, term, context)
+                if value is None and hasattr(entry, "reads_graph"):
+                    return []
             else:
                 value, wanted = term[name], context.dialect.literal(term, name, wanted)
             earlier, found = found, []

@@ -7,7 +7,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, Self
 
 import unification
@@ -22,9 +22,10 @@ _PRECEDENCE = [
     {"or"},
     {"and"},
     {"not"},
-    {"==", "!=", "<", "<=", ">", ">=", "in"},
+    {"==", "!=", "<", "<=", ">", ">=", "in", "is"},
     {"+", "-"},
     {"*", "/", "//", "%"},
+    {"**"},
 ]
 
 
@@ -119,6 +120,8 @@ class OpPattern:
         self.kwargs = {name: normalised(value) for name, value in kwargs.items()}
         self.name: str | None = None
         self.repeat: Literal["", "?", "*"] = ""
+        self.overload: str | None = None
+        """With one, an output is written just so. An empty one is the first that fits."""
         self.step: OpStep | None = None
         self.takes_any_shape = False
         self.properties: dict[str, Callable[[Any], Any]] = {}
@@ -173,6 +176,14 @@ class Goal(Call):
     """A miniKanren relation over variables. Each answer binds those that were still unbound."""
 
 
+class Search(Call):
+    """A clause whose function takes all the bindings and the context, and gives the solutions."""
+
+    def __init__(self, function: Callable[..., Any], wanted: str, /, *args: Any) -> None:
+        super().__init__(function, *args)
+        self.spelling = wanted
+
+
 @dataclass(frozen=True)
 class Let:
     """Unifies a pattern with a computed value. A value of `None` is a refusal."""
@@ -183,14 +194,38 @@ class Let:
 
 @dataclass(frozen=True)
 class Each:
-    """`[body for variable in items]`."""
+    """`[body for targets in items if condition]`. As a pattern, it binds a list for each target."""
 
     body: Any
-    variable: str
+    targets: tuple[str, ...]
     items: Any
+    condition: Any = True
+    is_pattern: bool = False
+    others: tuple[Each, ...] = ()
+    """Alternatives for an item."""
 
 
-COMPOUND = (OpPattern, Chain, Call, Let, Each)
+@dataclass(frozen=True)
+class Choice:
+    """`first if condition else second`."""
+
+    first: Any
+    condition: Any
+    second: Any
+
+
+@dataclass(frozen=True)
+class Either:
+    """`a or b` in a pattern. Loading writes it out."""
+
+    options: tuple[Any, ...]
+    name: str | None = None
+
+    def named(self, name: str) -> Either:
+        return Either(self.options, name)
+
+
+COMPOUND = (OpPattern, Chain, Call, Let, Each, Choice)
 
 
 def variable_name(variable: Any) -> str:
@@ -255,15 +290,19 @@ def parts(expression: Any) -> tuple[Any, ...]:
             return (base,)
         case Let(pattern, value):
             return (pattern, value)
-        case Each(body, _, items):
-            return (body, items)
+        case Each():
+            return (expression.body, expression.items, expression.condition, expression.others)
+        case Choice(first, condition, second):
+            return (first, condition, second)
+        case Either(options):
+            return options
     return ()
 
 
 def with_parts(expression: Any, new: tuple[Any, ...]) -> Any:
     """The inverse of `parts`."""
     match expression:
-        case Star() | Let():
+        case Star() | Let() | Choice():
             return type(expression)(*new)
         case OpPattern() | Call():
             rebuilt, items = copy.copy(expression), iter(new)
@@ -274,8 +313,10 @@ def with_parts(expression: Any, new: tuple[Any, ...]) -> Any:
             return rebuilt
         case Chain(_, steps, name):
             return Chain(new[0], steps, name)
-        case Each(_, variable):
-            return Each(new[0], variable, new[1])
+        case Each():
+            return replace(expression, body=new[0], items=new[1], condition=new[2], others=new[3])
+        case Either(_, name):
+            return Either(new, name)
     return new if type(expression) is tuple else expression
 
 
@@ -299,8 +340,9 @@ def variables(expression: Any) -> list[Var]:
     if isinstance(expression, Var):
         return [] if expression.name == WILDCARD else [expression]
     if isinstance(expression, Each):
-        inner = [v for v in variables(expression.body) if v.name != expression.variable]
-        return inner + variables(expression.items)
+        inner = variables((expression.body, expression.condition))
+        own = [variable for variable in inner if variable.name not in expression.targets]
+        return own + variables((expression.items, expression.others))
     found = [variable for part in parts(expression) for variable in variables(part)]
     if isinstance(expression, OpPattern | Chain) and expression.name:
         found.append(Var(expression.name))
@@ -322,8 +364,15 @@ def show(expression: Any) -> str:
             return f"*{show(item)}"
         case Let(pattern, value):
             return f"{show(pattern)} = {show(value)}"
-        case Each(body, variable, items):
-            return f"[{show(body)} for {variable} in {show(items)}]"
+        case Each(body, targets, items, condition, is_pattern):
+            lists = ", ".join(map(show, items)) if is_pattern else show(items)
+            lists = f"zip({lists})" if is_pattern and targets[1:] else lists
+            test = "" if condition is True else f" if {show(condition)}"
+            return f"[{show(body)} for {', '.join(targets)} in {lists}{test}]"
+        case Choice(first, condition, second):
+            return f"({show(first)} if {show(condition)} else {show(second)})"
+        case Search(spelling=spelling):
+            return spelling
         case Call(spelling=spelling) if "{" in spelling:
             return spelling.format(*[_operand(arg, spelling) for arg in expression.args])
         case Call(spelling=spelling):
@@ -334,6 +383,7 @@ def show(expression: Any) -> str:
         case OpPattern(op=op):
             ops = [o.name if isinstance(o, Var) else str(o) for o in listed(op)]
             head = ops[0] if len(ops) == 1 else f"({' | '.join(ops)})"
+            head += f".{expression.overload}" if expression.overload else ""
             arguments = _shown_arguments(expression) + ["..."] * expression.is_open
             name = f" as {expression.name}" if expression.name else ""
             return f"{head}{expression.repeat}({', '.join(arguments)}){name}"
@@ -350,6 +400,7 @@ def _operand(operand: Any, outer: str) -> str:
 
 def _binding(spelling: str) -> int:
     signs = spelling.replace("{}", " ").split()
+    signs = signs[-1:] if signs == ["not", "in"] else signs[:1] if "is" in signs else signs
     return next((i for i, level in enumerate(_PRECEDENCE) if set(signs) & level), len(_PRECEDENCE))
 
 

@@ -1,5 +1,6 @@
 """Compiling a rule to queries: flat lists of p-nodes, each of which matches one e-node."""
 
+import copy
 import functools
 import itertools
 import math
@@ -8,7 +9,6 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rewrite_engine.language.checks import SINGLE_USER
 from rewrite_engine.language.evaluate import Evaluator, Solver, evaluator, solver
 from rewrite_engine.language.patterns import (
     WILDCARD,
@@ -27,6 +27,7 @@ from rewrite_engine.language.patterns import (
 )
 from rewrite_engine.language.rule import Rule
 
+SINGLE_USER = "single_user"
 MAX_REPEATS = 8
 MAX_VARIANTS = 256
 
@@ -68,6 +69,12 @@ class PatternNode:
         return list(dict.fromkeys([self.owner, *bound]))
 
     @functools.cached_property
+    def operands(self) -> list[str]:
+        """The variables that stand for one of its arguments, or for an item of one."""
+        given = [v for k, v in self.pattern.kwargs.items() if k not in self.pattern.properties]
+        return names((self.pattern.args, (*given,)))
+
+    @functools.cached_property
     def kind(self) -> str:
         """Equal for p-nodes that match the same e-nodes in the same ways, whatever their names."""
         pattern, numbers = self.pattern, {name: i for i, name in enumerate(self.names)}
@@ -76,7 +83,7 @@ class PatternNode:
         wiring = [tuple([numbers[name] for name in own]) for own in shared]
         flags = pattern.is_open, pattern.takes_any_shape, self.is_repeated, self.needs_single_user
         functions = id(pattern.step), *map(id, pattern.properties.values())
-        return repr((pattern.op, outline, wiring, flags, functions))
+        return repr((pattern.op, pattern.overload, outline, wiring, flags, functions))
 
 
 def _outline(part: Any, numbers: dict[str, int]) -> Hashable:
@@ -137,6 +144,16 @@ def compile_rule(rule: Rule, has_views: bool = True, is_watched: bool = False) -
         if any(isinstance(p, OpPattern) for p in roots + given) and Var(WILDCARD) not in roots:
             queries.append(_flatten(rule, roots, given, aliases, fresh, is_watched))
     return queries
+
+
+def compile_part(rule: Rule, pattern: Any, clauses: tuple[Any, ...]) -> list[Query]:
+    """For a pattern inside a rule that is matched by itself. A query may then have no p-node."""
+    part, fresh = copy.copy(rule), (f"#{number}" for number in itertools.count())
+    part.clauses, part.output = clauses, ()
+    return [
+        _flatten(part, roots, (), aliases, fresh, is_watched=True)
+        for roots, aliases in _unroll((pattern,), fresh, rule)
+    ]
 
 
 @functools.lru_cache(maxsize=4096)

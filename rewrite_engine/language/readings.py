@@ -8,12 +8,12 @@ from unification import isvar, reify
 from rewrite_engine.errors import RuleError
 from rewrite_engine.ir.dialect import REQUIRED, Parameter
 from rewrite_engine.ir.terms import OPAQUE, Term, Value
-from rewrite_engine.language.checks import SINGLE_USER, properties
-from rewrite_engine.language.evaluate import Context
+from rewrite_engine.language.calls import properties
+from rewrite_engine.language.evaluate import Context, derived
 from rewrite_engine.language.logic import State
 from rewrite_engine.language.matching import commutes, unmentioned
 from rewrite_engine.language.patterns import WILDCARD, OpPattern, Star, Var, listed, show
-from rewrite_engine.language.query import PatternNode
+from rewrite_engine.language.query import SINGLE_USER, PatternNode
 
 Pair = tuple[Any, Any]
 
@@ -78,14 +78,16 @@ def _against_term(pattern: OpPattern, term: Term, context: Context) -> Iterator[
     dialect, arguments = context.dialect, term.arguments
     if not pattern.is_open and unmentioned(PatternNode("", pattern), term, context):
         return
-    derived = pattern.properties or properties(pattern.kwargs)
+    functions = pattern.properties or properties(pattern.kwargs)
     declared = {p.name for overload in dialect.overloads(term.name) for p in overload}
     wanted, found = [], []
     for name, part in pattern.kwargs.items():
-        if name not in arguments and (name in declared or name not in derived):
+        if name not in arguments and (name in declared or name not in functions):
             return
         wanted.append(dialect.literal(term, name, part) if name in arguments else part)
-        found.append(arguments[name] if name in arguments else derived[name](term))
+        found.append(
+            arguments[name] if name in arguments else derived(functions[name], term, context)
+        )
     if _has_star(pattern):
         yield (pattern.args, wanted), (term.operands, found)
     elif len(pattern.args) <= len(arguments):

@@ -14,6 +14,8 @@ from rewrite_engine.language.patterns import (
     WILDCARD,
     Call,
     Chain,
+    Choice,
+    Each,
     Goal,
     Let,
     OpPattern,
@@ -31,6 +33,9 @@ from rewrite_engine.language.patterns import (
 )
 from rewrite_engine.language.target import Target
 
+WEIGHT = "weight"
+"""In a pattern, a stored constant."""
+
 
 class Rule:
     """States that `pattern` equals `output`; lists of both make one rule with several roots.
@@ -38,7 +43,7 @@ class Rule:
     `output` is a pattern, a `Goal` with one unknown, or a callable that takes variables by name
     and returns a pattern or `None`. `given` patterns must match too and are not rewritten. `when`
     holds conditions: callables, `Call`s and `Goal`s. With `replace` the output is taken whatever
-    it costs.
+    it costs. No `absent` pattern may match. Rules of a higher `phase` run later.
     """
 
     def __init__(
@@ -51,14 +56,24 @@ class Rule:
         given: Any = (),
         two_way: bool = False,
         replace: bool = False,
+        absent: Any = (),
+        phase: int = 0,
         location: Location | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise RuleError(f"a rule's first argument is its name, not {name!r}")
+        if type(phase) is not int:
+            raise RuleError(f"a phase is an integer, not {phase!r}")
         self.name = name
         self.location = location
         self.replace = replace
+        self.absent = listed(absent)
+        self.phase = phase
         self.is_built_in = False
+        self.declared: Rule | None = None
+        """The rule as it was written, if loading has made clauses of parts of its pattern."""
+        self.compares_tensors = False
+        """Loading finds that out."""
         self.two_way = two_way
         self.roots = listed(pattern)
         self.given = listed(given)
@@ -74,13 +89,14 @@ class Rule:
         outputs = self.output if len(self.roots) > 1 else (self.output,)
         if self.replace:
             raise self.error("a replacement cannot be two-way")
-        if any(isinstance(part, Call) for part in walk(outputs)):
+        if any(isinstance(part, Call | Choice | Each) for part in walk(outputs)):
             raise self.error("both sides of a two-way rule must be patterns; use a relation")
         for part in walk(self.roots):
-            if isinstance(part, Chain) or (
+            if isinstance(part, Chain | Each) or (
                 isinstance(part, OpPattern) and (part.repeat or part.is_open)
             ):
-                raise self.error("a two-way rule cannot have optional or repeated steps, or `...`")
+                barred = "optional or repeated steps, list patterns or `...`"
+                raise self.error(f"a two-way rule cannot have {barred}")
         pattern, output = _swapped(self.roots, outputs)
         try:
             return Rule(
@@ -89,6 +105,8 @@ class Rule:
                 output,
                 when=self.clauses,
                 given=self.given,
+                absent=self.absent,
+                phase=self.phase,
                 location=self.location,
             )
         except RuleError as error:
@@ -96,14 +114,37 @@ class Rule:
 
     @functools.cached_property
     def reads_graph(self) -> bool:
-        """Whether it asks what only the graph as it was given can say."""
-        calls = [part for part in walk((self.output, *self.clauses)) if isinstance(part, Call)]
-        return any(hasattr(call.function, "reads_graph") for call in calls)
+        """Whether it asks what only the graph as it was given can say. For a loaded rule."""
+        return bool(self.declared or self.absent or self.compares_tensors) or any(
+            (isinstance(part, Call) and hasattr(part.function, "reads_graph"))
+            or (isinstance(part, Each) and part.is_pattern)
+            or (isinstance(part, OpPattern) and _reads_graph(part))
+            for part in walk((self.roots, self.given, self.output, self.clauses))
+        )
+
+    @property
+    def siblings(self) -> Each | None:
+        """The list pattern that is its root, if one is."""
+        return self.roots[0] if self.roots and isinstance(self.roots[0], Each) else None
 
     def error(self, message: str, location: Location | None = None) -> RuleError:
         return RuleError(f"rule {self.name}: {message}", location or self.location)
 
     def _check_patterns(self) -> None:
+        if not all(isinstance(pattern, OpPattern | Chain) for pattern in self.absent):
+            raise self.error("`given not` takes an op")
+        for each in walk((self.roots, self.given, self.absent)):
+            if isinstance(each, Each) and each.is_pattern:
+                own = names(each.body)
+                if missing := [name for name in each.targets if name not in own]:
+                    raise self.error(f"`{missing[0]}` is not in the pattern `{show(each.body)}`")
+                self._require(each.condition, [*own, *names((self.roots, self.given))])
+        if self.siblings:
+            if self.roots[1:] or self.given or not isinstance(self.siblings.body, OpPattern):
+                raise self.error("siblings are one list of ops, with no other root and no `given`")
+            if (name := self.siblings.body.name) not in (None, *self.siblings.targets):
+                raise self.error(f"no two siblings are one `{name}`; name it after `for` too")
+            return
         anchors = [p for p in self.roots + self.given if not isinstance(p, Var)]
         if not anchors or not all(isinstance(p, OpPattern | Chain) for p in anchors):
             raise self.error("a pattern must be an op, or a variable of a `given` op")
@@ -121,7 +162,7 @@ class Rule:
     def _clause(self, clause: Any, bound: list[str]) -> Any:
         if callable(clause):
             clause = call_with_bindings(clause, bound)
-        if not isinstance(clause, Call | Let | Var | OpPattern | bool):
+        if not isinstance(clause, Call | Let | Var | OpPattern | Choice | Each | bool):
             raise self.error(f"`{show(clause)}` is no condition")
         if isinstance(clause, Let):
             self._require(clause.value, bound)
@@ -139,7 +180,11 @@ class Rule:
             self.clauses += (output,)
             return Var(unknown[0])
         count = len(listed(output))
-        if count != len(self.roots) and not isinstance(output, Call):
+        if (
+            count != len(self.roots)
+            and not self.siblings
+            and not isinstance(output, Call | Choice | Each)
+        ):
             raise self.error(f"it needs {len(self.roots)} outputs, one a pattern, and has {count}")
         self._require(output, bound)
         return output[0] if isinstance(output, tuple) and len(output) == 1 else output
@@ -156,13 +201,21 @@ class Rule:
                 raise self.error("`_` has no value outside a pattern", part.location)
 
     def __repr__(self) -> str:
+        if self.declared:
+            return repr(self.declared)
         outputs = listed(self.output)
         arrow = "<=>" if self.two_way else "=>"
         text = f"{', '.join(map(show, self.roots))} {arrow} {', '.join(map(show, outputs))}"
         text += "".join(f"  given {show(pattern)}" for pattern in self.given)
+        text += "".join(f"  given not {show(pattern)}" for pattern in self.absent)
         for clause in self.clauses:
             text += f"  {'where' if isinstance(clause, Let | Goal) else 'if'} {show(clause)}"
         return f"{'replace' if self.replace else 'rule'} {self.name}: {text}"
+
+
+def _reads_graph(pattern: OpPattern) -> bool:
+    functions = pattern.properties.values()
+    return pattern.op == (WEIGHT,) or any(hasattr(f, "reads_graph") for f in functions)
 
 
 def always_bound(pattern: Any) -> set[str]:
@@ -223,6 +276,8 @@ class RuleSet:
     """The function that the target's `judge` names."""
     families: dict[str, tuple[str, ...]] = field(default_factory=dict)
     descriptions: dict[str, tuple[Description, ...]] = field(default_factory=dict)
+    definitions: dict[str, Any] = field(default_factory=dict)
+    """The named sub-patterns."""
     needs: dict[str, str] = field(default_factory=dict)
     """By op or family: what it asks of a layout, in the report's words."""
     conversions: set[str] = field(default_factory=set)

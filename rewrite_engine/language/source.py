@@ -2,7 +2,9 @@
 
 import functools
 import re
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import lark
 
@@ -39,11 +41,14 @@ _TOKEN_WORDS = {
     "_TARGET": "`target`",
     "_REFUSE": "`refuse`",
     "_NEEDS": "`needs`",
+    "_PHASE": "`phase`",
+    "_PATTERN": "`pattern`",
     "REPEAT_OPEN": "`?(`",
     "DIVIDE": "`/`",
     "$END": "the end of the file",
 }
 _OPERATORS = {"COMPARE", "PLUS", "MINUS", "STAR", "DIVIDE", "REPEAT_OPEN", "AND", "OR", "IN"}
+_OPERATORS |= {"POWER", "IS", "NOT", "OVERLOAD", "ELSE", "FOR"}
 
 
 @functools.cache
@@ -68,6 +73,11 @@ class Source:
             raise self.error(message, len(self.lines), len(self.lines[-1]) + 1) from None
         self.lines = self.text.split("\n")
 
+    @classmethod
+    def read(cls, path: Path) -> "Source":
+        with path.open("rb") as stream:
+            return cls(str(path), stream.read(MAX_BYTES + 1))
+
     def at(self, line: int, column: int) -> Location:
         text = self.lines[min(line, len(self.lines)) - 1]
         return Location(self.name, line, column, text)
@@ -88,6 +98,8 @@ class Source:
             raise self.error(message, error.line, error.column) from None
         except lark.UnexpectedToken as error:
             raise self._unexpected(error) from None
+        for statement in tree.children:
+            self._attach_elses(statement)
         pending = [(tree, 0)]
         while pending:
             part, depth = pending.pop()
@@ -98,14 +110,44 @@ class Source:
             pending += [(c, depth + 1) for c in part.children if isinstance(c, lark.Tree)]
         return tree
 
+    def tokens(self) -> Iterator[lark.Token]:
+        """Of a text that parses. What a word is depends on where it stands."""
+        return iter(_parser().parse_interactive(self.text).exhaust_lexer())
+
+    def _attach_elses(self, statement: Any) -> None:
+        """Makes each clause `if c else b` a part of the expression that it follows."""
+        if getattr(clauses := statement.children[-1], "data", None) != "clauses":
+            return
+        before = statement.children[-2]
+        home = before if getattr(before, "data", None) == "tests" else statement
+        place, kept = (-1 if home is before else -2), []
+        for clause in clauses.children:
+            if clause.data != "condition" or clause.children[1] is None:
+                kept.append(home := clause)
+                place = 1 if clause.data == "binding" and clause.children[1] else 0
+            elif home is statement and statement.data not in ("cost", "definition"):
+                raise RuleError("`else` follows a value and its `if`", self.locate(clause))
+            else:
+                choice = lark.Tree("choice", [home.children[place], *clause.children], clause.meta)
+                home.children[place], home, place = choice, choice, 2
+        clauses.children = kept
+
     def _unexpected(self, error: lark.UnexpectedToken) -> RuleError:
         token = error.token
         accepted = set(error.accepts or error.expected)
-        expected = sorted(map(_spelled, accepted - _OPERATORS or accepted))
+        wanted = (
+            accepted - _OPERATORS | accepted & {"NOT"}
+            if "NAME" in accepted
+            else accepted - _OPERATORS
+        )
+        expected = sorted(map(_spelled, wanted or accepted))
         found = _TOKEN_WORDS["$END"] if token.type == "$END" else f"`{token}`"
         keywords = [word.strip("`") for word in expected if word.strip("`").isalpha()]
         if token in ("target", "refuse", "needs") and token in keywords:
             return RuleError(f"`{token}` takes a text in quotes first", self.locate(token))
+        if "RULE" in accepted:
+            expected = ["a clause (`if`, `where` or `given`)"] * ("WHERE" in accepted)
+            expected += ["a new statement, such as `rule`"]
         message = f"expected {' or '.join(expected)}, found {found}"
         message += self._slip(token, accepted) or did_you_mean(str(token), keywords)
         if token.type == "$END":
@@ -116,6 +158,10 @@ class Source:
         """Advice for a habit from another language."""
         if token == "," and "RPAR" in accepted:
             return "; a list is written `[a, b]`"
+        if token == "|" and "OR" in accepted:
+            return "; between whole patterns, write `or`"
+        if token in ("phase", "pattern") and "RULE" in accepted:
+            return "; write `phase 1`" if token == "phase" else "; write `pattern name(x) = ...`"
         for (before, text), advice in _SLIPS.items():
             if token == text and self.text.endswith(before, 0, token.start_pos):
                 return f"; {advice}"

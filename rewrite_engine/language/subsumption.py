@@ -6,6 +6,7 @@ It is syntactic: it may miss a case, and invents none.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import kanren
@@ -38,8 +39,8 @@ class _Side:
         roots, given, output, clauses = mapped(
             (rule.roots, rule.given, rule.output, rule.clauses), self._renamed
         )
-        self.equation = rule.replace, roots, output
-        self.conditions += [*given, *clauses]
+        self.equation = rule.replace, rule.phase, roots, output
+        self.conditions += [*given, *clauses, *[("absent", object()) for _ in rule.absent]]
         self.matched = [part for part in walk((roots, given)) if isinstance(part, OpPattern)]
         used = walk((self.equation, *self.conditions))
         self.constants = {part: object() for part in used if isinstance(part, Var)}
@@ -48,7 +49,7 @@ class _Side:
 
     def _renamed(self, part: Any) -> Any:
         if isinstance(part, Each):
-            return Each(part.body, part.variable + self.mark, part.items)
+            return replace(part, targets=tuple([name + self.mark for name in part.targets]))
         if isinstance(part, Chain):
             return Chain(part.base, part.steps, part.name and part.name + self.mark)
         if isinstance(part, OpPattern):
@@ -66,7 +67,14 @@ def _label(part: Any) -> Any:
     match part:
         case OpPattern():
             has_star = Star in map(type, part.args)
-            return reuses_op(part), part.repeat, has_star, [*part.kwargs], part.properties
+            return (
+                reuses_op(part),
+                part.overload,
+                part.repeat,
+                has_star,
+                [*part.kwargs],
+                part.properties,
+            )
         case Call():
             return part.function, [*part.kwargs]
     return part.steps if isinstance(part, Chain) else None
@@ -96,7 +104,7 @@ def _subsumes(general: _Side, special: _Side) -> bool:
 
 
 def _bound_by(part: Any) -> Var | None:
-    name = part.variable if isinstance(part, Each) else getattr(part, "name", None)
+    name = part.targets[0] if isinstance(part, Each) else getattr(part, "name", None)
     return Var(name) if name else None
 
 

@@ -1,6 +1,7 @@
 """What a `target` line says of a device."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +14,7 @@ ARM_GROUPS = "arm_groups"
 """That of such a graph from Arm's quantizer."""
 
 
-def _option(default: Any, least: float = 0, most: float = math.inf) -> Any:
+def _option(default: Any, least: float = 0, most: float = sys.float_info.max) -> Any:
     return field(default=default, metadata={"range": (least, most)})
 
 
@@ -32,7 +33,7 @@ class Target:
     """An op that falls off the device costs so many times as much,"""
     boundary: float = _option(0.0)
     """and so much more for leaving the device and coming back."""
-    growth: float = _option(0.1)
+    growth: float = _option(0.1, most=math.inf)
     """Work on constants is done ahead while the weights grow by this share at most.
 
     With 0, only their conversions are: the back end's compiler does the rest.

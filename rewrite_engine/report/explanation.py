@@ -29,6 +29,8 @@ class Explanation:
     rule: str
     outcome: str
     """"kept", "matched, not chosen" or "never matched"."""
+    chain: tuple[str, ...]
+    """For a kept rule, those that it takes to keep it, in the order in which they first apply."""
     _text: str = field(repr=False)
 
     def __str__(self) -> str:
@@ -55,7 +57,7 @@ class _Finding(NamedTuple):
 
 
 def explain_rule(
-    name: str, rule_set: RuleSet, report: Report, subjects: Sequence[Subject]
+    name: str, rule_set: RuleSet, report: Report, subjects: Sequence[Subject], chain: list[str]
 ) -> Explanation:
     """The subjects have been rewritten with this rule watched."""
     rules = [rule for rule in rule_set.rules if rule.name == name]
@@ -84,6 +86,7 @@ def explain_rule(
         # A rule that only removes leaves no node to point at.
         bare = [match._replace(lines=tuple(filter(_is_fact, match.lines))) for match in matches]
         lines += _section("In the result:", list(_kept(name, subjects)) or bare)
+        lines += ["", f"Chain of rules: {', then '.join(chain)}"]
     else:
         lines += _section("Matches, and what they cost:", matches)
     # The misses of a two-way rule may all be those of its other side.
@@ -94,7 +97,7 @@ def explain_rule(
     if report.stop_reason is not StopReason.SATURATED and not tally.kept:
         stopped = "this rule" if name in report.stopped_rules else "the search"
         lines += ["", f"A limit stopped {stopped} early ({report.stop_reason}); see `Limits`."]
-    return Explanation(name, outcome, "\n".join(lines))
+    return Explanation(name, outcome, tuple(chain), "\n".join(lines))
 
 
 def _section(title: str, findings: Sequence[_Finding]) -> list[str]:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import OPAQUE, Term, Value
 from rewrite_engine.language.applying import RuleFailed, outputs
-from rewrite_engine.language.evaluate import Context, Declined, evaluate, solve
+from rewrite_engine.language.as_given import Given
+from rewrite_engine.language.evaluate import Context, Declined, derived, evaluate, solve
 from rewrite_engine.language.matching import Hole, Matched, match_arguments, op_fits, unmentioned
-from rewrite_engine.language.patterns import Call, Let, Star, Var, names, parts, show
+from rewrite_engine.language.patterns import Call, Let, Search, Star, Var, names, parts, show
 from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings, same, unify
 from rewrite_engine.search.saturated import ENode, Match, Saturated
@@ -116,6 +117,8 @@ class NearMisses:
         return known
 
     def _identity(self, value: Any, node: ENode) -> Any:
+        if isinstance(value, Given):
+            return self.result(self.saturated.given[value.position])
         if isinstance(value, Hole | Matched):
             return self.operands(node)[value.index] if type(value) is Hole else self.result(node)
         return tuple([self._identity(v, node) for v in value]) if type(value) is tuple else value
@@ -191,6 +194,9 @@ class NearMisses:
 
     def _values(self, clause: Any, bindings: Bindings) -> str:
         """What the operands of a failed condition came to."""
+        if isinstance(clause, Search):
+            lists = [evaluate(holder, bindings, self.context) for holder in clause.args]
+            return f"`{show(lists[0])}`" if lists else "that it is not so"
         values = {}
         pending = [clause.value] if isinstance(clause, Let) else list(parts(clause))
         for part in pending:
@@ -234,7 +240,7 @@ def _difference(pnode: PatternNode, term: Term, context: Context) -> tuple[str, 
         if name in arguments:
             value, part = arguments[name], context.dialect.literal(term, name, part)
         elif name in pattern.properties:
-            value = pattern.properties[name](term)
+            value = derived(pattern.properties[name], term, context)
         else:
             return f"an argument `{name}`", f"`{term}`"
         if not unify(part, value, {}):

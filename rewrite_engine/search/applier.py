@@ -7,6 +7,7 @@ from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
 from rewrite_engine.language.applying import RuleFailed, outputs
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
+from rewrite_engine.language.replacing import MAX_GENERATIONS, endless, is_done, once
 from rewrite_engine.limits import StopReason
 from rewrite_engine.search.encoding import Encoder
 from rewrite_engine.search.index import Index
@@ -26,7 +27,7 @@ class _Output:
     actions: list[Outline]
     removed: list[int]
     """The roots, by p-node, in whose place it computes nothing."""
-    built: list[Signature]
+    built: list[tuple[int, Signature]]
     """What it computes in place of the others, moved ops aside."""
 
 
@@ -50,6 +51,7 @@ class Applier:
         self.given_count = len(self.signatures)
         self._hidden = encoder.rearrangements.hidden if encoder.rearrangements else ()
         self._outliner = Outliner(self._hidden)
+        self._generations: dict[int, int] = {}
         self._encoded: dict[tuple[Query, tuple[Value, ...]], _Output] = {}
         self._numbered: dict[_Output, list[tuple[str, list[int]]]] = {}
         """All operands of a long `cat` are answered with one output, which is gone over once."""
@@ -70,20 +72,31 @@ class Applier:
             if output.rank > self.rank_limit + _SPARE_AXES and output.rank > self._highest(matched):
                 result.stop_reason = result.stop_reason.joined(StopReason.RANK_LIMIT)
                 continue
-            result.answered.add(rule)
+            result.answered[rule] = None
             for text, integers in self._numbered.get(output) or self._number(output, rule):
                 self.encoder.add(query, question, text, integers)
             if self.encoder.rearrangements:
                 self.encoder.rearrangements.name_shapes(*matched)
             for position in output.removed:
                 result.removers.setdefault(matched[position], rule)
+            for position, built in output.built:
+                if (number := self.signatures.number(built)) < self.given_count:
+                    result.mergers.setdefault((matched[position], number), rule)
         for number in range(first_new, len(self.signatures)):
             result.makers[number] = self._makers(number, rule, matched)
+        if query.rule.replace:
+            self._count_generation(query, matched, range(first_new, len(self.signatures)))
+
+    def _count_generation(self, query: Query, matched: list[int], made: range) -> None:
+        generation = 1 + max([self._generations.get(number, 0) for number in matched])
+        self._generations |= dict.fromkeys(made, generation)
+        if generation > MAX_GENERATIONS:
+            raise endless(query.rule)
 
     def _number(self, output: _Output, rule: str) -> list[tuple[str, list[int]]]:
         actions = [(text, self.encoder.integers(blanks)) for text, blanks in output.actions]
         self._numbered[output] = actions
-        for number in map(self.signatures.number, output.built):
+        for number in [self.signatures.number(built) for _, built in output.built]:
             if number < self.given_count:
                 self.result.makers.setdefault(number, (rule,))
         return actions
@@ -98,12 +111,18 @@ class Applier:
             bindings[root] if position is None else self.index.term(matched[position], root)
             for root, position in query.placed_roots
         ]
+        if query.rule.replace and is_done(query.rule, roots):
+            return None
         try:
             found = outputs(query, bindings, [root.type for root in roots], self.context)
         except RuleFailed as error:
             raise error.at(query.rule, self.place(matched[0])) from error.__cause__
         encoded = []
         for _, values in found:
+            if query.rule.replace:
+                owners = [pnode.owner for pnode in query.pnodes]
+                terms = dict(zip(owners, map(self.index.term, matched, owners), strict=True))
+                values = once([(query, terms)], values)
             if (known := (query, (*roots, *values))) not in self._encoded:
                 self._encoded[known] = self._encode(query, roots, values)
             encoded.append(self._encoded[known])
@@ -115,7 +134,7 @@ class Applier:
             output.actions.append(self._outliner.equality(root, value))
             if position is None or not isinstance(root, Term):
                 continue
-            if query.rule.replace:
+            if query.rule.replace and value is not root:
                 mark = f"(set (replaced {{}} {variable('o', name)}) ())"
                 output.actions.append((mark, (root.signature(),)))
             while type(value) is Term and value.op.name in self.context.rules.conversions:
@@ -123,7 +142,7 @@ class Applier:
             if type(value) is not Term:
                 output.removed.append(position)
             elif MOVED not in value.op.notes:
-                output.built.append(value.signature())
+                output.built.append((position, value.signature()))
         return output
 
     def _highest(self, matched: list[int]) -> int:

@@ -208,6 +208,24 @@ class EGraph:
                 conversion = self._conversion("s", "kind")
                 self.add_rule(UPKEEP, body.format(conversion=conversion), actions)
 
+    def await_equal(self, pairs: Sequence[tuple[int, int]]) -> str:
+        """The name of a rule that matches once the `Ref`s of each pair are one e-class."""
+        if not pairs:
+            return ""
+        # One count, since a rule with an atom for each pair would take long to plan.
+        self.declare("(function reached (i64) IntSet :merge (set-union old new))")
+        wanted, total = self.relation("goal", 3), self.relation("goals", 1)
+        wanted.rows += [n for index, pair in enumerate(pairs) for n in (index, *pair)]
+        total.rows.append(len(pairs))
+        self.add_rule(
+            UPKEEP, f"{wanted('i', 'a', 'b')} (= (Ref a) (Ref b))", "(set (reached 0) (set-of i))"
+        )
+        return self.add_rule(
+            UPKEEP,
+            f"{total('n')} (= all (reached 0)) (= n (set-length all))",
+            "(set (reached 1) all)",
+        )
+
     def run_once(self, *rules: str) -> None:
         """Runs these rules over all that the e-graph holds now."""
         self._send_rows()

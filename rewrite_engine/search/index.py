@@ -155,7 +155,7 @@ class Index:
             body += " (view v s a)" if is_view else " (= v (Node s a))"
             body += " (given s a)" * pnode.is_repeated + " (single i0_ v)" * pnode.needs_single_user
             linked = [f"(At a {path})" for path in paths] or ["a"] * len(links)
-            row = " ".join(["k", *tags, "v", "a", *linked])
+            row = " ".join([*mark(pnode), "k", *tags, "v", "a", *linked])
             kind.unfilled[table].append((body, inserting(f"({table} {row})")))
             if table in self._read:
                 self.table(kind, wiring)
@@ -166,7 +166,9 @@ class Index:
         table = kind.tables[wiring]
         if table not in self._read:
             self._read.add(table)
-            sorts = ["i64"] * (2 + len(kind.pnode.linked)) + ["E"] * (2 + len(wiring))
+            sorts = ["i64"] * (len(mark(kind.pnode)) + 2 + len(kind.pnode.linked)) + ["E"] * (
+                2 + len(wiring)
+            )
             self.egraph.declare_table(table, sorts)
         for body, action in kind.unfilled.pop(table, ()):
             self.egraph.add_rule(0, body, action)
@@ -210,6 +212,14 @@ class Index:
         # A tensor knows its place by the name of its p-node, and so cannot be taken over.
         is_own = pnode.owner == first.owner or not holds_tensor((*part.values(),))
         return part if is_own else exported(pnode, self.fit(pnode, key))
+
+
+def mark(pnode: PatternNode) -> tuple[str, ...]:
+    """A constant first column, for a table that is read with one variable in two places.
+
+    egglog 13.2 then also yields rows that a union has done away with, their first column spoilt.
+    """
+    return ("0",) * bool(pnode.twins)
 
 
 def _tag(value: Any) -> Hashable:

@@ -5,6 +5,7 @@ of two tables costs only what has changed in them. Queries share the joins that 
 """
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.query import Query
 from rewrite_engine.search.egraph import ASK, EGraph, Step, inserting, numbered
-from rewrite_engine.search.index import Index, Kind, Wiring
+from rewrite_engine.search.index import Index, Kind, Wiring, mark
 
 _cached = functools.lru_cache(maxsize=1 << 12)
 
@@ -127,6 +128,10 @@ class Joins:
         table = self.index.table(self._kinds[query][count - 1], wiring)
         atoms = (*filter(None, [prefix.atom]), _Atom(table, _variables(query, count - 1, wiring)))
         body, is_whole = " ".join(map(str, atoms)), count == len(query.pnodes)
+        roots = [variable("v", pnode.owner) for pnode in query.pnodes[:count] if pnode.is_root]
+        # Two roots are two nodes.
+        pairs = itertools.combinations(roots, 2) if is_whole else ()
+        body += "".join([f" (!= {a} {b})" for a, b in pairs])
         if is_whole or query.rule.name == self.watched:
             self.egraph.declare_table(f"matches{count}_", ["i64"] * (1 + count) + ["E"] * 2 * count)
             action = inserting(matches_atom(number, count, _classes(query, count)))
@@ -183,7 +188,7 @@ def _variables(query: Query, position: int, wiring: Wiring) -> tuple[str, ...]:
         for column in (0, *[1 + linked for linked, _ in wiring]):
             tags[column] = f"iloose{position}_{column}_"
     links = [variable("v", pnode.linked[linked], item) for linked, item in wiring]
-    return f"k{position}_", *tags, variable("v", pnode.owner), f"a{position}_", *links
+    return *mark(pnode), f"k{position}_", *tags, variable("v", pnode.owner), f"a{position}_", *links
 
 
 @_cached

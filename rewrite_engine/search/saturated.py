@@ -52,12 +52,16 @@ class Saturated:
     """For a signature, the rules that first led to it."""
     removers: dict[int, str] = field(default_factory=dict)
     """For a signature, the first rule that did without it and computed nothing instead."""
+    mergers: dict[tuple[int, int], str] = field(default_factory=dict)
+    """For two signatures of the graph, the first rule that gave the one in place of the other."""
     matches: Counter[str] = field(default_factory=Counter)
     calls: Counter[str] = field(default_factory=Counter)
-    answered: set[str] = field(default_factory=set)
-    """The rules that gave an output for some match."""
+    answered: dict[str, None] = field(default_factory=dict)
+    """The rules that gave an output for some match, the earliest first."""
     cost: Callable[[Signature], float] = lambda _: 0.0
     """What extraction went by."""
+    is_regrouped: bool = False
+    """Whether it holds only some forms of a long sum."""
     iterations: int = 0
     stop_reason: StopReason = StopReason.SATURATED
     stopped_rules: list[str] = field(default_factory=list)

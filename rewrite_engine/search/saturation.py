@@ -9,6 +9,8 @@ from operator import itemgetter
 from rewrite_engine.ir.terms import OPAQUE, Graph, record
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import Query
+from rewrite_engine.language.query import queries as queries_of
+from rewrite_engine.language.rule import Rule
 from rewrite_engine.layouts.spelling import PERMUTE, rearranges
 from rewrite_engine.limits import Limits, StopReason
 from rewrite_engine.search.additions import Additions
@@ -26,6 +28,21 @@ _PROLIFIC = 1000
 """Matches in one round from which a rule may be stopped to leave room for the others."""
 
 
+def search(
+    graph: Graph,
+    rules: Sequence[Rule],
+    context: Context,
+    limits: Limits,
+    deadline: float,
+    describe: Callable[[int], str],
+    goal: Sequence[tuple[int, int]] = (),
+) -> Saturated:
+    """The rules that read the graph, and then `saturate`."""
+    compiled, additions = queries_of(rules), Additions(graph, context, limits.rank)
+    additions.find(compiled, deadline, describe, "")
+    return saturate(additions, compiled, context, limits, deadline, describe, goal=goal)
+
+
 def saturate(
     additions: Additions,
     queries: Sequence[Query],
@@ -34,13 +51,18 @@ def saturate(
     deadline: float,
     describe: Callable[[int], str],
     watched: str = "",
+    goal: Sequence[tuple[int, int]] = (),
 ) -> Saturated:
-    """`describe` names a node of the graph. The `watched` rule's matches are kept, whole or not."""
+    """`describe` names a node of the graph. The `watched` rule's matches are kept, whole or not.
+
+    The search ends early once the nodes of each pair in `goal` are equal.
+    """
+    queries = [query for query in queries if query.rule not in additions.withdrawn]
     with open_database() as database:
         egraph = EGraph(database, limits.layouts)
         runner = _Runner(egraph, additions.given.graph, queries, context, limits, describe, watched)
         runner.load(additions)
-        runner.run(deadline)
+        runner.run(deadline, goal)
         runner.read_back(egraph.read())
     result = runner.result
     # Its parts refer back to it. This frees them now, and leaves the cycle collector nothing.
@@ -87,8 +109,9 @@ class _Runner:
     def load(self, additions: Additions) -> None:
         result, count, whole = self.result, len(self.given), additions.graph
         self.additions, result.stop_reason = additions, additions.stop_reason
+        result.is_regrouped = bool(additions.withdrawn)
         result.matches.update(additions.matches)
-        result.answered.update(additions.matches)
+        result.answered |= dict.fromkeys(additions.matches)
         result.calls.update(additions.calls)
         added = [self.signatures.derive(whole.signature(node)) for node in additions.nodes]
         for number, node in zip(added, additions.nodes, strict=True):
@@ -101,8 +124,9 @@ class _Runner:
         self.refs = refs[:count]
         self.joins.load_facts(result.graph, self.given, self.refs, tops[:count])
 
-    def run(self, deadline: float) -> None:
+    def run(self, deadline: float, goal: Sequence[tuple[int, int]]) -> None:
         result, limits = self.result, self.limits
+        reached = self.egraph.await_equal([(self.refs[a], self.refs[b]) for a, b in goal])
         node_limit = limits.node_limit(len(result.graph.nodes))
         while self.index_new_signatures(deadline):
             self.joins.extend()
@@ -110,7 +134,7 @@ class _Runner:
             if step.is_crowded:
                 result.stop_reason = result.stop_reason.joined(StopReason.LAYOUT_LIMIT)
             pending = self.count_matches(step)
-            if not (self.joins.note(step) or pending or step.changed):
+            if step.matches.get(reached) or not (self.joins.note(step) or pending or step.changed):
                 return
             if step.size > node_limit:
                 result.stop_reason = StopReason.NODE_LIMIT
@@ -204,14 +228,15 @@ class _Runner:
             result.replaced = {
                 n for n, row in zip(nodes, found, strict=True) if row[:2] in replaced
             }
+        result.replaced.update(map(result.given.__getitem__, self.additions.replaced))
         for number, edge in layouts.spelled.items() if layouts else ():
             if edge in result.removers:
                 result.removers.setdefault(number, result.removers[edge])
         for query in self.joins.numbers:
             if query.rule.name == self.joins.watched:
                 result.watched += self.matches(query, contents)
-        for query, bindings in self.additions.watched:
-            matched = [result.given[bindings[pnode.owner].position] for pnode in query.pnodes]
+        for query, count, bindings in self.additions.watched:
+            matched = [result.given[bindings[p.owner].position] for p in query.pnodes[:count]]
             result.watched.append(Match(query, matched, [bindings] * len(matched), bindings))
 
     def matches(self, query: Query, contents: Contents) -> Iterator[Match]:

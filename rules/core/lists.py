@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from rewrite_engine.ir import sizes
+from rewrite_engine.language.arithmetic import FUNCTIONS
 from rewrite_engine.language.registry import register
 from rewrite_engine.layouts.permutations import Permutation
 
 register(sizes.product)
+for name, function in FUNCTIONS.items():
+    register(name=name)(function)
 
 
 @register

@@ -7,9 +7,14 @@ from typing import Any
 from rewrite_engine.extract.costs import elements, ignores_axes, kernel_cost
 from rewrite_engine.ir import sizes
 from rewrite_engine.ir.sizes import Dim, Shape
-from rewrite_engine.ir.terms import Term, Value
+from rewrite_engine.ir.terms import Op, Term, Type, Value
+from rewrite_engine.language import as_given
+from rewrite_engine.language.contents import Contents
 from rewrite_engine.language.evaluate import Context
-from rewrite_engine.language.registry import needs_context, register
+from rewrite_engine.language.registry import needs_context, reads_graph, register
+
+_CALLER = Term(Op("output", {}), (), Type())
+"""What reads the model's outputs."""
 
 register(sizes.hint)
 register(name="kernel")(kernel_cost)
@@ -114,14 +119,15 @@ def is_all(items: Sequence[Any], value: Any) -> bool:
 
 
 @register
-def op_name(term: Term) -> str:
-    return term.name
+def op_name(term: Any) -> str:
+    """Empty for an input, a weight, a number, and a node that is hidden from rules."""
+    return term.name if isinstance(term, Term) else ""
 
 
 @register
 def has(term: Term, argument: str) -> bool:
     """Whether the op has this argument, and it is set."""
-    return bool(term.arguments.get(argument))
+    return bool(getattr(term, "arguments", {}).get(argument))
 
 
 @register
@@ -153,3 +159,23 @@ def may_train(context: Context) -> bool:
 def assume_finite(x: Any) -> bool:
     """Always true. `check` tries such a rule on no infinity and no NaN."""
     return True
+
+
+@register
+@reads_graph
+def readers(x: Any) -> tuple[Value, ...]:
+    return tuple([reader or _CALLER for reader in as_given.readers(x)])
+
+
+@register
+@reads_graph
+@needs_context
+def contents(context: Context, x: Any) -> Contents | tuple[float] | None:
+    """Declines for what is no constant, may yet train, or has no data."""
+    if not isinstance(x, Value):
+        return (x,) if isinstance(x, int | float) else None
+    if (key := ("contents", x)) not in context.scratch:
+        array = context.dialect.contents(x)
+        context.scratch[key] = None if array is None else Contents(array, x.dtype)
+    found: Contents | None = context.scratch[key]
+    return found

@@ -362,7 +362,7 @@ def test_import_registers_custom_ops():
 
 def test_rules_lists_each_rule_once_as_written():
     listed = re.findall(r"^  (?:rule|replace) (\w+):", succeeds("rules").stdout, re.MULTILINE)
-    built_in = rule_set(["layout", "matmul", "fusion", "finite"]).rules
+    built_in = rule_set(["layout", "matmul", "kernels", "fusion", "finite"]).rules
     assert sorted(listed) == sorted({rule.name for rule in built_in})
     Path("mine.rules").write_text("# Why.\nrule twice:\n    neg(neg(x)) => x\n\nfixed relu\n")
     expected = "mine.rules: 1 rule\n\n  # Why.\n  rule twice:\n      neg(neg(x)) => x\n"

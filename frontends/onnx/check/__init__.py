@@ -12,12 +12,12 @@ from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import Call, walk
-from rewrite_engine.language.query import compile_rule
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.report.verdicts import Verdict
 from rewrite_engine.rules.core.properties import assume_finite
 
 from ...checking.instances import Instance, InstanceFinder
+from ...checking.unrolling import forms
 from ..ops import schemas
 from ..ops.dialect import OnnxDialect
 from ..running import difference, session, tolerance
@@ -45,7 +45,7 @@ class RuleChecker:
     def verdict(self, rules: Sequence[Rule], only: Sequence[str] = ()) -> Verdict:
         """On these rules together. With `only`, on those ops in place of a family."""
         random = Random(f"{self.seed} {rules[0].name} {only}")
-        queries = [query for rule in rules for query in compile_rule(rule)]
+        queries = [query for rule in rules for query in forms(rule)]
         finders = [InstanceFinder(q, self._context, self.calls, random, only) for q in queries]
         possible = [finder for finder in finders if finder.is_possible]
         first = _CALLS_FOR_A_FIRST * max(len(query.pnodes) for query in queries)

@@ -86,7 +86,7 @@ def shown(value: Any, names: Mapping[Leaf, str], resolve: Resolve) -> str:
     if not isinstance(value, Term):
         return f'"{value}"' if isinstance(value, str) else repr(value)
     spelled: list[str] = []
-    for position, (name, default, _, is_tensor, _) in enumerate(schemas.parameters(value.name)):
+    for position, (name, default, _, is_tensor, *_) in enumerate(schemas.parameters(value.name)):
         if not same(value[name], default):
             is_positional = len(spelled) == position and (is_tensor or value.name.islower())
             spelled.append(f"{name}=" * (not is_positional) + shown(value[name], names, resolve))

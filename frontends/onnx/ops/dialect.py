@@ -8,7 +8,16 @@ import onnx_ir as ir
 
 from rewrite_engine.ir.dialect import REQUIRED, IllTyped, NumberForTensor, Parameter
 from rewrite_engine.ir.sizes import Shape, Size, Symbol, product, quotient
-from rewrite_engine.ir.terms import Op, Term, Type, Value, is_symbolic, split_operands, unary_op
+from rewrite_engine.ir.terms import (
+    Op,
+    Term,
+    Type,
+    Value,
+    Written,
+    is_symbolic,
+    split_operands,
+    unary_op,
+)
 from rewrite_engine.language.as_given import GivenLeaf
 from rewrite_engine.language.evaluate import Context, Declined
 from rewrite_engine.language.matching import holds_tensor
@@ -74,6 +83,26 @@ class OnnxDialect:
 
     def overloads(self, name: str) -> Sequence[Sequence[Parameter]]:
         return [schemas.parameters(name)] if self.op_name(name) else []
+
+    def overload_names(self, name: str) -> Sequence[str]:
+        return ()
+
+    def has_several_results(self, name: str) -> Collection[bool]:
+        if name in schemas.ENGINES_OWN:
+            return {False}
+        return {schemas.newest(name).min_output > 1, schemas.newest(name).max_output > 1}
+
+    def written(
+        self, name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Term:
+        term = self.build(self.op_name(name) or name, args, kwargs)
+        if name not in schemas.VIEWS or name in schemas.SAME_AS:
+            return term
+        params = split_operands(_with_types_fitted(name, _bound(name, args, kwargs)))[0]
+        note = Written(Op(name, params))
+        return Term(
+            Op(term.name, term.op.params, term.op.variant, (note,)), term.operands, term.type
+        )
 
     def parameters(self, op: Op) -> Sequence[Parameter]:
         return schemas.parameters(op.name)

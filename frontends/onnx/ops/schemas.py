@@ -27,8 +27,8 @@ DTYPES = {
 DATA_TYPES = {str(name): dtype for dtype, name in DTYPES.items()}
 
 ENGINES_OWN = {
-    "permute": (Parameter("self", is_tensor=True), Parameter("dims")),
-    "view": (Parameter("self", is_tensor=True), Parameter("size")),
+    "permute": (Parameter("self", is_tensor=True), Parameter("dims", is_list=True)),
+    "view": (Parameter("self", is_tensor=True), Parameter("size", is_list=True)),
     "getitem": (Parameter("self", is_tensor=True), Parameter("index")),
     "free_input": (Parameter("order"),),
     "free_output": (Parameter("self", is_tensor=True), Parameter("order")),
@@ -79,6 +79,7 @@ def parameters(op: str) -> tuple[Parameter, ...]:
             None if formal.option == _OPTION.Optional else REQUIRED,
             is_tensor=not is_list(op, formal.name) and not is_number(op, formal.name),
             is_axis=formal.name in ("axis", "axes") and op not in ("Pad", "DFT"),
+            is_list=formal.option == _OPTION.Variadic or is_list(op, formal.name),
         )
         for formal in schema.inputs
     ]
@@ -87,6 +88,7 @@ def parameters(op: str) -> tuple[Parameter, ...]:
             name,
             REQUIRED if formal.required else defaults(op, NEWEST).get(name),
             is_axis=name in ("axis", "axes") and op != "Resize",
+            is_list=kind_of(formal).name.endswith("S"),
         )
         for name, formal in sorted(schema.attributes.items())
     ]

@@ -16,12 +16,13 @@ from rewrite_engine.ir.dialect import IllTyped
 from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.patterns import Call, walk
-from rewrite_engine.language.query import Query, compile_rule
+from rewrite_engine.language.query import Query
 from rewrite_engine.language.rule import Rule, RuleSet
 from rewrite_engine.report.verdicts import Verdict
 from rewrite_engine.rules.core.properties import assume_finite
 
 from ...checking.instances import Instance, InstanceFinder
+from ...checking.unrolling import forms
 from ..ops import fakes
 from ..ops.dialect import TorchDialect, target_of
 from . import extremes, running
@@ -101,7 +102,7 @@ class RuleChecker:
     def _verdict(self, rules: Sequence[Rule], only: Sequence[str]) -> Verdict:
         context = Context(self.rules, self.dialect)
         random = Random(f"{self.seed} {rules[0].name} {only}")
-        queries = [query for rule in rules for query in compile_rule(rule)]
+        queries = [query for rule in rules for query in forms(rule)]
         contents = Random(f"{self.seed} contents")
         variants = [
             _Variant(InstanceFinder(query, context, self.calls, random, only), contents)

@@ -216,4 +216,15 @@ class CallBuilder:
                 return old
         if default is not REQUIRED and source.chance(0.6 if variable is None else 0.3):
             return default
-        return source.argument(op, key, kind, variable)
+        drawn = source.argument(op, key, kind, variable)
+        is_weight = isinstance(drawn, Leaf) and source.suggested.reads_contents
+        return self._telling(drawn) if is_weight and source.chance(0.6) else drawn
+
+    def _telling(self, leaf: Leaf) -> Leaf:
+        """A weight whose contents a condition may be waiting for."""
+        random = self.source.random
+        others = [v.data for v in self.values.values() if isinstance(v, Leaf) and v.constant]
+        if others and self.source.chance(0.7):
+            return Leaf(random.choice(others).clone(), True)
+        numbers = [n for n in self.source.suggested.numbers if n in (0, 1) or "float" in leaf.dtype]
+        return Leaf(random.choice([leaf.data, *[leaf.data * 0 + n for n in [0, *numbers]]]), True)

@@ -13,6 +13,7 @@ from rewrite_engine.ir.sizes import Shape
 from rewrite_engine.ir.terms import Term, Type, Value
 from rewrite_engine.language.unify import same
 
+from ...checking.graphs import original
 from ..ops import schemas, spelling
 from ..ops.dialect import TorchDialect, target_of
 from ..ops.natures import is_pure
@@ -38,7 +39,8 @@ class Leaf(Value):
         self.data = data
 
 
-def read_contents(leaf: Leaf) -> torch.Tensor:
+def read_contents(value: Value) -> torch.Tensor:
+    leaf: Leaf = original(value)
     leaf.is_known = True
     return leaf.data
 

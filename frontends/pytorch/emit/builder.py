@@ -12,7 +12,7 @@ from torch import fx
 from torch._ops import OpOverload
 
 from rewrite_engine.ir.sizes import Dim, Shape, Size
-from rewrite_engine.ir.terms import Op, Type, unary_op
+from rewrite_engine.ir.terms import Op, Type, unary_op, written_as
 
 from ..lower.lowering import Lowered
 from ..lower.propagate import run_node
@@ -349,7 +349,9 @@ class Builder:
         if known := self._written.get(key := (op, len(type.shape))):
             return self.again(*known, operands[0], type, name)
         target, arguments = target_of(op), op.arguments(operands)
-        if op.name == "view" and self.style in (Style.COMPOSITE, Style.PYTHON):
+        if call := written_as(op):
+            target, arguments = target_of(call), call.arguments(operands)
+        elif op.name == "view" and self.style in (Style.COMPOSITE, Style.PYTHON):
             target, arguments = aten.reshape.default, {"self": operands[0], "shape": type.shape}
         elif op.name == "view" and self.is_edge:
             arguments["size"] = _with_inferred_size(type.shape)

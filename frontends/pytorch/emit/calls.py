@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from rewrite_engine.errors import RewriteError
-from rewrite_engine.ir.terms import OPAQUE, Graph, Node
+from rewrite_engine.ir.terms import OPAQUE, Graph, Node, written_as
 from rewrite_engine.language.evaluate import Context
 
 from ..ops import fakes, natures, qparams
@@ -67,8 +67,10 @@ class CallEmitter:
         if self.lowered.sources[node.origin] in self.functional:
             return not node.rules and self._may_overwrite(node.inputs[0], operands[0], old)
         # A call may count its axes from the end, or name none, so only rank-blind ones move.
-        return node.op.same_call(old.op) and (
-            node.op.name == "_to_copy" or self.lowered.dialect.has_tag(node.op, "pointwise")
+        return (
+            node.op.same_call(old.op)
+            and not written_as(node.op)
+            and (node.op.name == "_to_copy" or self.lowered.dialect.has_tag(node.op, "pointwise"))
         )
 
     def _may_overwrite(self, index: int, new: fx.Node, old: Node) -> bool:
@@ -204,7 +206,7 @@ class CallEmitter:
             if node.op.name != "view":
                 need, pairs = self._need(node, source), zip(operands, olds, strict=False)
                 operands = [self._meeting(need, new, old, is_new_op=True) for new, old in pairs]
-            elif self.builder.style is Style.CORE:
+            elif self.builder.style is Style.CORE or written_as(node.op):
                 operands = [self._viewable(operands[0], node, olds[0])]
         is_same_op = node.op.name == self.lowered.graph.nodes[node.origin].op.name
         is_same_op &= not (node.rules and node.op.name in ("permute", "view"))

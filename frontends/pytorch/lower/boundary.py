@@ -22,6 +22,8 @@ class Boundary:
     free_outputs: Collection[int] = ()
     folds_constants: bool = False
     """Whether the weights' present contents may be counted on."""
+    is_frozen: bool = False
+    """Whether no weight will train, whatever it says."""
     first_input: fx.Node | None = None
     """In an exported program, the placeholder before which a constant of no weight's can go."""
     exact_strides: bool = False

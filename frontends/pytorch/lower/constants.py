@@ -20,7 +20,7 @@ _SPARE_BYTES = 1 << 16
 def room_in(graph: Graph, target: Target) -> float:
     """The bytes that folding may add to the weights."""
     weights = sum([node.type.nbytes for node in graph.nodes if node.type.stored])
-    return max(weights * target.growth, _SPARE_BYTES)
+    return max(max(weights, 1) * target.growth, _SPARE_BYTES)
 
 
 def mark_constants(

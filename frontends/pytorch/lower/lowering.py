@@ -1,13 +1,14 @@
 """From an FX graph to the engine's terms."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._pytree import tree_leaves
 
 from rewrite_engine.errors import ModelError
 from rewrite_engine.ir.terms import OPAQUE, OPERAND, Ahead, Graph, Node, Op, Type, record
@@ -57,6 +58,7 @@ class Lowered:
     checks: dict[fx.Node, list[fx.Node]] = field(default_factory=lambda: defaultdict(list))
     """Assertions of a value's dtype and device. They follow it into any layout."""
     outputs: list[fx.Node] = field(default_factory=list)
+    changes_state: bool = False
 
     def name(self, origin: int) -> str:
         return self.sources[origin].name
@@ -66,6 +68,11 @@ class Lowered:
 
     def source_line(self, origin: int) -> str:
         return source_line(self.sources[origin])
+
+    def surface(self) -> Hashable:
+        outputs = tree_leaves(self.annotated.nodes[-1].args)
+        plain = [self.sizes.get(x, "tensor") if isinstance(x, fx.Node) else x for x in outputs]
+        return None if self.changes_state else repr(plain)
 
 
 def lower(
@@ -91,7 +98,7 @@ class _Lowering:
         strides = Strides(
             annotated, rules.families, self.symbols, () if boundary.is_guarded else inputs
         )
-        has_gradients = not is_edge and _may_train(annotated, boundary)
+        has_gradients = not (is_edge or boundary.is_frozen) and _may_train(annotated, boundary)
         # A graph whose weights are all placeholders has no place for an attribute.
         has_place = boundary.first_input or any(n.op == "get_attr" for n in annotated.stored)
         dialect.may_train = has_gradients or boundary.hides_views
@@ -153,7 +160,7 @@ class _Lowering:
         left_out = {*result.sizes, *attached, *guards}
         calls = graph.calls | result.effects.functional | views
         self._lower([node for node in nodes[:-1] if node not in left_out], calls)
-        result.outputs = nodes_in(nodes[-1].args)
+        result.outputs, result.changes_state = nodes_in(nodes[-1].args), bool(boundary.changing)
         roots = [
             self._free_output(slot, node)
             if slot in self.boundary.free_outputs

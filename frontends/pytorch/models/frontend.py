@@ -33,7 +33,9 @@ class TorchFrontend:
         self.model, self.options = model, options
         self.examples = as_inputs(options.example_inputs)
         self.boundary = dataclasses.replace(
-            boundary or Boundary(), folds_constants=options.fold_constants
+            boundary or Boundary(),
+            folds_constants=options.fold_constants,
+            is_frozen=options.is_frozen,
         )
         self.parts: list[FxPart] = []
         self.exported: tuple[ExportedProgram, ExportedProgram] | None = None

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from rewrite_engine.errors import first_line
 from rewrite_engine.ir.dialect import IllTyped, NumberForTensor, Parameter
 from rewrite_engine.ir.sizes import Size, product
-from rewrite_engine.ir.terms import Op, Term, Type, Value, split_operands, unary_op
+from rewrite_engine.ir.terms import Op, Term, Type, Value, Written, split_operands, unary_op
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.rule import RuleSet
 
@@ -74,6 +74,13 @@ class TorchDialect:
             return [schemas.PSEUDO_OPS[name]]
         return [schemas.parameters(op) for op in schemas.overloads(name)]
 
+    def overload_names(self, name: str) -> Sequence[str]:
+        return list(map(schemas.variant_of, schemas.overloads(name)))
+
+    def has_several_results(self, name: str) -> Collection[bool]:
+        returns = [op._schema.returns for op in schemas.overloads(name)]
+        return {len(own) > 1 or any("List" in str(one.type) for one in own) for own in returns}
+
     def parameters(self, op: Op) -> Sequence[Parameter]:
         return schemas.PSEUDO_OPS.get(op.name) or schemas.parameters(target_of(op))
 
@@ -110,7 +117,7 @@ class TorchDialect:
     def build(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], like: Op | None = None
     ) -> Term:
-        notes = like.notes if like else ()
+        notes = tuple([note for note in like.notes if type(note) is not Written]) if like else ()
         if name in ("permute", "view") and len(args) == 2 and not kwargs:
             quick = _conversion(name, args[0], args[1], notes)
             if quick is not None:
@@ -120,6 +127,28 @@ class TorchDialect:
         candidates = schemas.overloads(name)
         if like is not None:
             candidates.sort(key=lambda op: schemas.variant_of(op) != like.variant)
+        return self._first_fit(name, candidates, args, kwargs, notes)[0]
+
+    def written(
+        self, name: str, overload: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Term:
+        known = schemas.overloads(schemas.find_name(name) or name)
+        candidates = [op for op in known if overload in ("", schemas.variant_of(op))]
+        term, op, arguments = self._first_fit(name, candidates, args, kwargs, ())
+        params, operands = split_operands(arguments)
+        if operands != term.operands:
+            raise IllTyped(f"`{name}` cannot be written as it is, since it reads only a type")
+        note = Written(Op(schemas.name_of(op), params, schemas.variant_of(op)))
+        return Term(Op(term.name, term.op.params, term.op.variant, (note,)), operands, term.type)
+
+    def _first_fit(
+        self,
+        name: str,
+        candidates: list[OpOverload],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        notes: tuple[Hashable, ...],
+    ) -> tuple[Term, OpOverload, dict[str, Any]]:
         bound = [(op, schemas.bind(schemas.parameters(op), args, kwargs)) for op in candidates]
         fitting = [(op, arguments) for op, arguments in bound if arguments is not None]
         for op, arguments in fitting:
@@ -132,7 +161,7 @@ class TorchDialect:
                 if term.constant and self.prices_constants:
                     ahead = ahead_of_new(term, self.has_tag(term.op, "pointwise"), self.can_fold)
                     term.type = with_ahead(term.type, ahead)
-                return term
+                return term, op, arguments
         given = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
         lacks_tensor = any(
             p.is_tensor and not split_operands({"": arguments[p.name]})[1]

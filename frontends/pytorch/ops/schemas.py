@@ -17,7 +17,7 @@ from .fakes import for_real
 
 _MEMORY_FORMATS = (torch.contiguous_format, torch.preserve_format, torch.channels_last)
 _NAME = operator.attrgetter("name")
-_AXIS_NAMES = {"dim", "dims", "axis"}
+_AXIS_NAME = re.compile(r"(\w+_)?dims?(\d|_self|_other)?|dimension|ax[ie]s\d?")
 _REGISTERED_BY = {"quantized_decomposed": "torch.ao.quantization.fx._decomposed"}
 _SPELLING = re.compile(r"(?:torch\.ops\.)?(?:(\w+)(?:::|\.))??(\w+)(?:\.(\w+))?")
 
@@ -120,10 +120,9 @@ def parameters(op: OpOverload) -> tuple[Parameter, ...]:
             default = _dtype_of(default)
         if "MemoryFormat" in kind and isinstance(default, int):
             default = _MEMORY_FORMATS[default]
-        is_axis = argument.name in _AXIS_NAMES and "int" in kind.lower()
-        found.append(
-            Parameter(argument.name, default, argument.kwarg_only, "Tensor" in kind, is_axis)
-        )
+        is_axis = bool(_AXIS_NAME.fullmatch(argument.name)) and "int" in kind.lower()
+        traits = "Tensor" in kind, is_axis, "List" in kind
+        found.append(Parameter(argument.name, default, argument.kwarg_only, *traits))
     return tuple(found)
 
 
