@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rewrite_engine.api.algebra import Algebra as Algebra
     from rewrite_engine.api.checking import check as check
+    from rewrite_engine.api.equality import equal as equal
     from rewrite_engine.api.explaining import explain as explain
     from rewrite_engine.api.matches import matches as matches
     from rewrite_engine.api.optimizing import Result as Result
@@ -35,6 +37,8 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that the command line can answer `--help` without torch.
 _NAMES = {
     "api.optimizing": ["Result", "optimize"],
+    "api.algebra": ["Algebra"],
+    "api.equality": ["equal"],
     "api.checking": ["check"],
     "api.explaining": ["explain"],
     "api.matches": ["matches"],
