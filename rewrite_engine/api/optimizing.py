@@ -7,8 +7,8 @@ from typing import Any
 from rewrite_engine.api.collector import collector_paused
 from rewrite_engine.api.frontends import ATEN, frontend_for, ir_of
 from rewrite_engine.api.judging import judged
+from rewrite_engine.api.options import checked_cost, checked_limits
 from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
-from rewrite_engine.errors import OptionError
 from rewrite_engine.extract.costs import CostFunction
 from rewrite_engine.frontend import Frontend, Options, Part
 from rewrite_engine.ir.terms import Graph
@@ -35,7 +35,7 @@ class Result:
         """The report as one page that needs no other file."""
         from rewrite_engine.report.page import report_page
 
-        return report_page(self.report, list(map(_graphs, self._parts)))
+        return report_page(self.report, list(map(_graphs, self._parts)), self._pipeline.rules.rules)
 
     def egraph_json(self) -> str:
         """The saturated e-graph, in the egraph-serialize format."""
@@ -78,7 +78,7 @@ def optimize(
         rules: Names of built-in sets, paths of rule files, and `Rule`s. By default `["layout"]`.
         cost: Prices a `Term`, or returns `None` to leave it the default price.
         limits: Bounds on the search.
-        fold_constants: Whether permutes and views of weights are done now and stored.
+        fold_constants: Whether work on constants is done now and stored.
         verify: Whether to run both models and raise `VerificationError` if they differ.
         free_inputs: Positions, among the flattened inputs, of those that may change layout.
         free_outputs: The same for outputs.
@@ -125,11 +125,8 @@ def new_pipeline(
     traits: Collection[str] = (),
     ir: str = ATEN,
 ) -> Pipeline:
-    if cost is not None and not callable(cost):
-        raise OptionError(f"cost must be a function of a term, not {cost!r}")
-    if limits is not None and not isinstance(limits, Limits):
-        raise OptionError(f"limits must be a `Limits`, not {limits!r}")
+    cost, limits = checked_cost(cost), checked_limits(limits)
     files = [] if target is None else [target_file(target, ir)]
     # The user's rules come after the target's, so that their descriptions and costs win.
     chosen = rule_set([*files, *listed_rules(rules), *[BOUNDARY] * frees_layouts], traits, ir)
-    return Pipeline(chosen, cost, limits or Limits(), files[0].stem if files else "")
+    return Pipeline(chosen, cost, limits, files[0].stem if files else "")

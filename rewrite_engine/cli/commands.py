@@ -14,7 +14,7 @@ from zipimport import zipimporter
 import typer
 
 from rewrite_engine.cli.outputs import check_outputs, write_outputs
-from rewrite_engine.cli.terminal import answering, show, working
+from rewrite_engine.cli.terminal import answering, show, show_rules, working
 from rewrite_engine.errors import ModelError, OptionError
 from rewrite_engine.extract.solver_thread import exit_if_solving
 from rewrite_engine.limits import Limits
@@ -80,7 +80,7 @@ def optimize(
         Path | None, typer.Option(metavar="OUT.json", help="Write the e-graph (egraph-serialize).")
     ] = None,
     no_fold_constants: Annotated[
-        bool, typer.Option("--no-fold-constants", help="Leave permutes of weights as nodes.")
+        bool, typer.Option("--no-fold-constants", help="Leave work on weights in the graph.")
     ] = False,
     max_iterations: Annotated[
         int | None, typer.Option(metavar="N", help="Limit on rounds of rule application.")
@@ -225,7 +225,30 @@ def list_rules(
         # A file may count on what an earlier one declares.
         sets = {n: rule_sets.rule_set(names[: i + 1], (), ir).rules for i, n in enumerate(names)}
         text = listing(sets)
-    show(text)
+    show_rules(text)
+
+
+@app.command()
+def fmt(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Rule files.")],
+    only_check: Annotated[
+        bool, typer.Option("--check", help="Change nothing, and fail if a file would change.")
+    ] = False,
+) -> None:
+    """Lay out rule files in the one style, keeping their comments."""
+    with working("Formatting"):
+        from rewrite_engine.language.source import Source
+        from rewrite_engine.writing.formatting import formatted
+
+        texts = {path.resolve(): formatted(Source.read(path)).encode() for path in files}
+        changed = {path: text for path, text in texts.items() if text != path.read_bytes()}
+        if not only_check:
+            check_outputs(list(changed), spared=())
+            write_outputs(changed)
+    for path in changed:
+        show(f"{'would format' if only_check else 'formatted'} {path}")
+    if changed and only_check:
+        raise typer.Exit(1)
 
 
 @app.command()

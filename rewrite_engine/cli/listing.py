@@ -1,11 +1,10 @@
 """Rules as their authors wrote them, for reading."""
 
-import itertools
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from rewrite_engine.language.rule import Rule
+from rewrite_engine.writing.quoting import as_written
 
 
 def listing(sets: Mapping[str, Sequence[Rule]]) -> str:
@@ -18,16 +17,5 @@ def listing(sets: Mapping[str, Sequence[Rule]]) -> str:
         new = {r.name: r for r in rules if r.name not in listed and r.location in kept}.values()
         listed.update(rule.name for rule in new)
         blocks.append(f"{name}: {len(new)} rule{'' if len(new) == 1 else 's'}")
-        blocks += [textwrap.indent(_as_written(rule), "  ") for rule in new]
+        blocks += [textwrap.indent(as_written(rule), "  ") for rule in new]
     return "\n\n".join(blocks)
-
-
-def _as_written(rule: Rule) -> str:
-    """The comment above a rule, its first line, and the lines that are indented under that."""
-    if rule.location is None:
-        return repr(rule)
-    lines = Path(rule.location.file).read_text("utf-8-sig", "replace").split("\n")
-    start = rule.location.line - 1
-    comment = itertools.takewhile(lambda line: line.startswith("#"), reversed(lines[:start]))
-    body = itertools.takewhile(lambda line: line[:1] in " \t)]", lines[start + 1 :])
-    return "\n".join([*reversed(list(comment)), lines[start], *body]).rstrip()

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 import typer
 from rich.console import Console
@@ -24,6 +24,31 @@ def show(text: str, *, is_error: bool = False) -> None:
     print(_printable(text, stream.encoding), file=stream, flush=True)
 
 
+def show_rules(text: str) -> None:
+    """In colour on a terminal."""
+    held = sys.stdout
+    if isinstance(held, _Held) and held.has_colour:
+        from pygments import highlight
+        from pygments.formatters import TerminalFormatter
+
+        from rewrite_engine.writing.lexer import RulesLexer
+
+        held.write_as_is(highlight(_printable(text, held.code), RulesLexer(), TerminalFormatter()))
+    else:
+        show(text)
+
+
+class _Held(io.StringIO):
+    def __init__(self, stdout: TextIO) -> None:
+        super().__init__()
+        self.code, self.has_colour = stdout.encoding, stdout.isatty() and not os.getenv("NO_COLOR")
+
+    def write(self, text: str) -> int:
+        return self.write_as_is(_printable(text, self.code))
+
+    write_as_is = io.StringIO.write
+
+
 def _printable(text: str, encoding: str | None) -> str:
     """A name from a model or a file must not steer the terminal, nor fail to encode."""
     text = _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
@@ -37,7 +62,7 @@ def answering() -> Iterator[None]:
         sys.stderr = open(os.devnull, "w")  # noqa: SIM115
     if sys.stdout is None:
         _fail_to_answer("it is closed")
-    answer = io.StringIO()
+    answer = _Held(sys.stdout)
     try:
         with contextlib.redirect_stdout(answer):
             yield
@@ -51,7 +76,7 @@ def _answer(text: str) -> None:
     encoding = sys.stdout.encoding
     try:
         with open(sys.stdout.fileno(), "w", encoding=encoding, closefd=False) as stdout:
-            stdout.write(_printable(text, encoding))
+            stdout.write(text)
     except OSError as error:
         _fail_to_answer(error.strerror or str(error))
 

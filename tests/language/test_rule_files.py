@@ -1,6 +1,7 @@
 """Loading rule files: what they may look like, and what is said about those that are wrong."""
 
 import codecs
+import contextlib
 import math
 import os
 import re
@@ -19,7 +20,9 @@ from rewrite_engine.language import registry
 from rewrite_engine.language.loader import Loader
 from rewrite_engine.language.query import compile_rule
 from rewrite_engine.language.rule import RuleSet
+from rewrite_engine.language.source import Source
 from rewrite_engine.rules import FOLDER, PRELUDE, SETS
+from rewrite_engine.writing.formatting import formatted
 
 VERSION_1 = Path(__file__).parents[1] / "rules_v1"
 CLEAN = "# Two signs.\nversion 1\n\nrule twice:\n    neg(neg(x)) => x  if rank(x) in [1, 2]\n"
@@ -83,7 +86,7 @@ FAULTS = {
     "cost neg(x) = ^qqqqq(x)": "unknown function `qqqqq`; import the module",
     "rule r: ^flip(x, along=[0]) => x": "no argument `along`; it takes (self, dims)",
     "^op neg(x: tensor)": "no argument `x`; it takes (self)",
-    "rule r: aten^.neg(x) => x": "write an op as `add`",
+    "rule r: ^aten.neg(x) => x": "write an op as `add`",
     'include ^"layout': "a string must end on its line",
     "include ^“layout”": "straight quotes",
     "^version 2": "reads version 1, not 2",
@@ -121,7 +124,7 @@ FAULTS = {
     "rule r: neg(^x as y) => x": "`as` names an op",
     "rule r: neg(x) as ^None => x": "cannot be a name",
     "rule r: neg(x) => x if ^rank(x, x)": "too many positional arguments",
-    "rule r: cat(xs) => cat(xs) if ^len(xs) > 1": "`len` is an op.*did you mean `length`?",
+    "rule r: cat(xs) => cat(xs) if ^rand(xs) > 1": "`rand` is an op.*did you mean `ran",
     "rule r: neg(x) => x if ^isnan(x)": "`isnan` is an op",
     "rule r: neg(x) => x where ^rank(x)": "`name = value`, or a relation",
     "rule r: permute(x, p) => x if not ^inverses(p, p)": "a `where` of its own",
@@ -131,7 +134,7 @@ FAULTS = {
     "^rule r: neg(x), abs(y) => x, y": "shares no variable",
     "^rule r: neg(x), abs(x) => x": "needs 2 outputs",
     "^rule r: add(neg(x) as a, abs(x) as a) => x": "one name",
-    "^rule r: cat([*neg(x)]) => x": "takes a variable",
+    "rule r: cat([*^neg(x)]) => x": "gives one tensor, where a list is needed",
     "^rule r: neg*(abs*(sin*(x))) => x": "over 256 patterns",
     "rule r: neg(^add?(1, x)) => x": "a variable or an op as its first argument",
     "rule r: neg(add?(x, ^abs?(y))) => x": "through their first arguments only",
@@ -191,6 +194,7 @@ def test_the_caret_follows_tabs(tmp_path):
 
 def test_the_built_in_declarations_pass_the_checks_that_a_users_meet(tmp_path):
     pytest.importorskip("torchao.quantization.quant_primitives")  # The groups name its ops.
+    pytest.importorskip("executorch.backends.arm.tosa.dialect")
     # These need their back ends' ops, and are checked in tests/targets.
     elsewhere = {FOLDER / "aten" / f"{name}.rules" for name in ("cadence", "cortex_m")}
     elsewhere |= {*FOLDER.glob("onnx/*"), FOLDER / "targets" / "onnxruntime.rules"}
@@ -247,7 +251,7 @@ def test_limits_of_size_and_nesting(tmp_path):
 def test_a_file_reaches_only_registered_functions(tmp_path):
     for name in ("eval", "__import__", "getattr"):
         path = write(tmp_path, f"rule r: neg(x) => x if {name}('1')")
-        assert f"unknown op or function `{name}`" in refusal(path).message
+        assert f"unknown function `{name}`" in refusal(path).message
 
 
 def test_registering_again_takes_effect(tmp_path, own_registry):
@@ -305,7 +309,8 @@ def test_version_1_declarations_keep_their_meaning():
 def test_the_version_1_files_use_every_statement():
     grammar = Path(registry.__file__).with_name("grammar.lark").read_text()
     text = "".join(path.read_text() for path in VERSION_1.iterdir())
-    words = set(re.findall(r'"([a-z]+)"', grammar))
+    # The files are as they were released. These two came later, and other tests have them.
+    words = set(re.findall(r'"([a-z]+)"', grammar)) - {"else", "is"}
     assert len(words) > 15 and words <= set(re.findall(r"\w+", re.sub("#.*", "", text)))
 
 
@@ -343,6 +348,9 @@ _VALUES = st.recursive(
                 *("neg({})", "add({}, {})", "neg?({})", "neg*({}) as y", "cat([{}, {}])"),
                 *("(neg | abs)({}) as f", "f({})", "pointwise({})", "sum({}, dim={})", "[{}]"),
                 *("rank({})", "inverses({}, {})", "{} + {}", "{}[{}]", "[{} for y in {}]"),
+                *("({} if {} else x)", "({} or {})", "{}[{}:]", "{} ** {}", "{} not in {}"),
+                *("[{} for y, f in zip(x, y) if {}]", "sum({} for y in {})", "neg.default({})"),
+                *("weight(rank={}) as y", "twice({})", "split({}, {})", "range({})", "0 < {} < {}"),
             ]
         ),
         inner,
@@ -358,6 +366,9 @@ _GRAMMATICAL = st.builds(
             *("rule r: neg(x), {} => x, {}", "rule r: {} => x given {}", "cost {} = {}"),
             *("rule r: add(x, y) => {} if {}", "rule r: neg(x) => x where {} = {}"),
             *("forbid {} if {}", "op neg(self: tensor) if {}", "rule r: neg(x) => x where {}"),
+            *("rule r: neg(x) => {} given not {}", "phase 2 replace r: [{} for x in y] => {}"),
+            *("pattern twice(x) = {} rule r: twice(y) => {}", "rule r: cat({}) => {}"),
+            "pattern twice(x) = neg(neg(x)) or abs?(x) rule r: {} => x if {}",
         ]
     ),
     _VALUES,
@@ -385,3 +396,7 @@ def test_any_bytes_give_rules_or_a_located_error(tmp_path, data):
         assert where.file == str(path)
         assert where.line >= 1 and 1 <= where.column <= len(where.text) + 1
         assert where.text in str(error)
+    with contextlib.suppress(RuleError):
+        source = Source("", data)
+        again = Source("", formatted(source).encode())
+        assert again.parse() == source.parse() and formatted(again) == again.text

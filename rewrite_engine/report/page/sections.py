@@ -7,10 +7,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from importlib import resources
 
+from rewrite_engine.language.rule import Rule
 from rewrite_engine.limits import StopReason
 from rewrite_engine.report.page.changes import Region, Rewrite, Side, grouped_regions, thinned
 from rewrite_engine.report.page.drawing import draw
 from rewrite_engine.report.page.markup import Markup, counted, joined, scaled, size, tag
+from rewrite_engine.report.page.rule_text import quoted
 from rewrite_engine.report.summary import (
     RemainingPermute,
     Report,
@@ -43,7 +45,7 @@ _HEAD = """<!doctype html>
 _SOURCE = re.compile(r"(?:.*?[/\\])??([^/\\]*?:\d+): ?(.*)", re.DOTALL)
 
 
-def report_page(report: Report, graphs: Sequence[Rewrite]) -> str:
+def report_page(report: Report, graphs: Sequence[Rewrite], rules: Sequence[Rule] = ()) -> str:
     groups = grouped_regions(graphs)
     content = tag(
         "main.rewrite-engine.whole-page",
@@ -53,6 +55,7 @@ def report_page(report: Report, graphs: Sequence[Rewrite]) -> str:
         _search(report),
         tag("h2", "Rules that mattered"),
         _rules(report, limit=None),
+        quoted([rule for rule in rules if report.rules[rule.name].kept]),
         _other_rules(report),
         tag("h2", "Permutes left"),
         _remaining(report, limit=None),

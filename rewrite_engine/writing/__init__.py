@@ -1,0 +1,1 @@
+"""Rule files as text: formatting, highlighting, and quoting a rule."""
