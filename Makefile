@@ -9,7 +9,7 @@ RELEASED := .cache/released-3f11fb6
 FUZZ_EXAMPLES ?= 20000
 LOWEST := .cache/lowest
 NEWEST := .cache/newest
-PYTEST := -m pytest -n 2 --dist worksteal
+PYTEST := -m pytest -n 2 --dist worksteal -m 'not long'
 
 .PHONY: demo test test-bounds test-lowest test-newest lint bench fuzz
 
@@ -38,7 +38,7 @@ bench: $(VENV)/.installed-bench $(PEER) $(RELEASED)
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m benchmarks $(or $(ARGS),permutes)
 
 fuzz: $(VENV)/.installed-test
-	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/python -m pytest -n 2 -m fuzz $(ARGS)
+	FUZZ_EXAMPLES=$(FUZZ_EXAMPLES) $(BIN)/python -m pytest -n 2 -m 'fuzz or long' $(ARGS)
 
 $(BIN)/python $(LOWEST)/bin/python $(NEWEST)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
