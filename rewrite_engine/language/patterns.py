@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -247,32 +246,6 @@ def listed(value: Any) -> tuple[Any, ...]:
     """A list as a tuple, and anything else as a tuple of one."""
     value = normalised(value)
     return value if isinstance(value, tuple) else (value,)
-
-
-def call_with_bindings(function: Callable[..., Any], bound: Sequence[str]) -> Call:
-    """Passes a callable the variables that its parameters name; `**kwargs` gets them all."""
-    try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError) as error:
-        raise RuleError(f"cannot read the parameters of {function!r}") from error
-    names = [
-        p.name
-        for p in parameters
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        and (p.default is p.empty or p.name in bound)
-    ]
-    if any(p.kind is p.VAR_KEYWORD for p in parameters):
-        names += bound
-
-    @functools.wraps(function)
-    def called(**bindings: Any) -> Any:
-        result = function(**bindings)
-        for part in walk(normalised(result)):
-            if isinstance(part, Var) and part.name not in bindings:
-                raise RuleError(f"the callable uses `{part.name}`, which is not its parameter")
-        return bindings[result.name] if isinstance(result, Var) else result
-
-    return Call(called, **{name: Var(name) for name in names})
 
 
 def parts(expression: Any) -> tuple[Any, ...]:

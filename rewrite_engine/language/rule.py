@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 import difflib
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,6 @@ from rewrite_engine.language.patterns import (
     Let,
     OpPattern,
     Var,
-    call_with_bindings,
     listed,
     mapped,
     names,
@@ -161,7 +161,7 @@ class Rule:
 
     def _clause(self, clause: Any, bound: list[str]) -> Any:
         if callable(clause):
-            clause = call_with_bindings(clause, bound)
+            clause = _call_with_bindings(clause, bound)
         if not isinstance(clause, Call | Let | Var | OpPattern | Choice | Each | bool):
             raise self.error(f"`{show(clause)}` is no condition")
         if isinstance(clause, Let):
@@ -172,7 +172,7 @@ class Rule:
         return clause
 
     def _output(self, output: Any, bound: list[str]) -> Any:
-        output = call_with_bindings(output, bound) if callable(output) else normalised(output)
+        output = _call_with_bindings(output, bound) if callable(output) else normalised(output)
         if isinstance(output, Goal):
             unknown = [name for name in names(output) if name not in bound]
             if len(unknown) != 1:
@@ -292,3 +292,29 @@ class RuleSet:
         fields = {name: copy.copy(value) for name, value in vars(self).items()}
         fields.update(memo={}, is_built_in=False)
         return RuleSet(**fields)
+
+
+def _call_with_bindings(function: Callable[..., Any], bound: Sequence[str]) -> Call:
+    """Passes a callable the variables that its parameters name; `**kwargs` gets them all."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError) as error:
+        raise RuleError(f"cannot read the parameters of {function!r}") from error
+    names = [
+        p.name
+        for p in parameters
+        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        and (p.default is p.empty or p.name in bound)
+    ]
+    if any(p.kind is p.VAR_KEYWORD for p in parameters):
+        names += bound
+
+    @functools.wraps(function)
+    def called(**bindings: Any) -> Any:
+        result = function(**bindings)
+        for part in walk(normalised(result)):
+            if isinstance(part, Var) and part.name not in bindings:
+                raise RuleError(f"the callable uses `{part.name}`, which is not its parameter")
+        return bindings[result.name] if isinstance(result, Var) else result
+
+    return Call(called, **{name: Var(name) for name in names})
