@@ -87,8 +87,8 @@ class Pipeline:
         self, graph: Graph, rules: list[Rule], cost: CostModel, describe: Callable[[int], str]
     ) -> Graph:
         """What is matched on the graph as given sees its own outputs only in another search."""
-        for _ in range(most_searches(rules)):
-            if graph is (graph := self._search(graph, rules, cost, describe)):
+        for count in range(most_searches(rules)):
+            if graph is (graph := self._search(graph, rules, cost, describe, count > 0)):
                 return graph
             if not (self.egraphs[-1].is_regrouped or any(rule.reads_graph for rule in rules)):
                 return graph
@@ -98,7 +98,12 @@ class Pipeline:
         return graph
 
     def _search(
-        self, graph: Graph, rules: list[Rule], cost: CostModel, describe: Callable[[int], str]
+        self,
+        graph: Graph,
+        rules: list[Rule],
+        cost: CostModel,
+        describe: Callable[[int], str],
+        is_repeated: bool,
     ) -> Graph:
         """Saturate and extract. The very same graph if these rules have no better."""
         start, left, context = time.monotonic(), self._seconds_left(), cost.context
@@ -106,7 +111,7 @@ class Pipeline:
         with self.phase("saturate"):
             additions = Additions(graph, context, self.limits.rank)
             additions.find(compiled, halfway, describe, self.watched)
-            if only_read(rules) and not (additions.equal or self.watched):
+            if (is_repeated or only_read(rules)) and not (additions.equal or self.watched):
                 self.report.stop_reason = self.report.stop_reason.joined(additions.stop_reason)
                 return graph
             saturated = saturate(

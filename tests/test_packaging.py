@@ -14,6 +14,8 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 ROOT = Path(__file__).parent.parent
+_FOLDERS = {"rewrite_engine", "rules", "frontends", "benchmarks", "docs", "tests"}
+_FOLDERS |= {"editors", "examples"}
 _NOT_SOURCE = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
 PIP_INSTALL = (
     *(sys.executable, "-m", "pip", "--disable-pip-version-check", "install"),
@@ -30,7 +32,7 @@ def call(*command, **options):
 def copy_checkout(source):
     source.mkdir()
     for entry in ROOT.iterdir():
-        if entry.name in ("rewrite_engine", "rules", "frontends", "benchmarks", "docs", "tests"):
+        if entry.name in _FOLDERS:
             shutil.copytree(entry, source / entry.name, ignore=_NOT_SOURCE)
         elif entry.is_file() and not entry.name.startswith("."):
             shutil.copy(entry, source)
@@ -124,6 +126,7 @@ def test_the_metadata_is_whole(installed):
     assert {"executorch", "bench"} <= set(distribution.metadata.get_all("Provides-Extra"))
     assert {(entry.group, entry.name) for entry in distribution.entry_points} == {
         ("console_scripts", "rewrite-engine"),
+        ("pygments.lexers", "rules"),
         ("torch_dynamo_backends", "rewrite_engine"),
     }
 

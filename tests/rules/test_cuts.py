@@ -32,7 +32,8 @@ LEFT = {
     "nine corners": (lambda x: torch.cat(corners(x, 3), -1), SIZE),
     "interleaved": (lambda x: torch.stack([x[..., ::2], x[..., 1::2]], -1).flatten(-2), 0),
     "tiles": (lambda x: torch.cat([torch.cat(h.chunk(2, 3), 3) for h in x.chunk(3, 2)], 2), 0),
-    "cat of cat": (lambda x: torch.cat([x, torch.cat([x.sin(), x.cos()], 1)], 1), 3 * SIZE),
+    # A view straight after it would need a copy, since a new cat's strides are not known.
+    "cat of cat": (lambda x: torch.cat([x, torch.cat([x, x.cos()], 1)], 1).cumsum(1), 3 * SIZE),
     "part of cat": (lambda x: torch.cat([x.sin(), x.cos()], 1)[:, 6:], 0),
     "parts of cat": (lambda x: torch.cat([x, x.sin(), x.cos()], 2)[:, :, 6:], 2 * SIZE),
     "part of stack": (lambda x: torch.stack([x.sin(), x.cos()], 2)[:, :, 1], 0),

@@ -9,7 +9,7 @@ from opinfo_samples import cases_of, run_case
 
 from rewrite_engine.api.rule_sets import rule_set
 from rewrite_engine.frontends.pytorch.check import RuleChecker
-from rewrite_engine.frontends.pytorch.check.calls import members
+from rewrite_engine.frontends.pytorch.check.calls import TorchCalls
 from rewrite_engine.frontends.pytorch.ops import schemas, spelling
 
 RULES = rule_set("layout")
@@ -18,8 +18,10 @@ pytestmark = pytest.mark.fuzz
 IS_LONG = "FUZZ_EXAMPLES" in os.environ
 CASES_PER_OP = int(os.environ.get("FUZZ_EXAMPLES", 2))
 
-DESCRIBED = [op for op in members("described", RULES) if op not in {*spelling.RESPELLED, "clone"}]
-POINTWISE = sorted(set(members("pointwise", RULES)).intersection(DESCRIBED))
+DESCRIBED = [
+    op for op in TorchCalls.members("described", RULES) if op not in {*spelling.RESPELLED, "clone"}
+]
+POINTWISE = sorted(set(TorchCalls.members("pointwise", RULES)).intersection(DESCRIBED))
 OTHERS = sorted(set(DESCRIBED) - set(POINTWISE))
 CHOSEN = DESCRIBED if IS_LONG else Random(0).sample(OTHERS, 35) + Random(0).sample(POINTWISE, 10)
 MOVEMENT = [rule for rule in RULES.rules if "described" in repr(rule.roots)]

@@ -56,7 +56,7 @@ def test_a_limit_stops_the_search_and_the_report_says_which(limits, reason):
 )
 def test_a_limit_that_only_leaves_forms_out_is_owned_up_to(limits, reason):
     def shuffles(t):
-        t = t.view(6, 20).t().reshape(4, 30).t()
+        t = (t.view(6, 20) + t[:6, None]).view(2, 3, 4, 5).transpose(1, 2).reshape(4, 30).t()
         return t.reshape(2, 3, 20).transpose(0, 1).reshape(30, 4).t()
 
     example = torch.randn(120)
@@ -114,10 +114,10 @@ def test_a_prolific_rule_is_stopped_and_starves_nothing_else():
             total = total + a
         return total, chain(b)
 
-    rules = ["layout", Rule("associate", add(add(x, y), z), add(x, add(y, z)))]
+    rules = ["layout", Rule("rotate", add(add(x, y), z), add(y, add(z, x)))]
     inputs = torch.randn(3), torch.randn(2, 3, 5, 4)
     report = optimized(function, *inputs, rules=rules, limits=Limits(nodes=2000, seconds=8)).report
-    assert (report.stopped_rules, report.optimal, report.gap) == (["associate"], False, 1)
+    assert (report.stopped_rules, report.optimal, report.gap) == (["rotate"], False, 1)
     assert report.after.permutes == 0
 
 

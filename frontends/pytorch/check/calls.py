@@ -60,7 +60,8 @@ class TorchCalls:
     def __init__(self, dialect: TorchDialect) -> None:
         self.dialect = dialect
 
-    def members(self, name: str, rules: RuleSet) -> list[str]:
+    @staticmethod
+    def members(name: str, rules: RuleSet) -> list[str]:
         return members(name, rules, {"pointwise": _tagged_pointwise})
 
     def may_have_several_results(self, name: str) -> bool:

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, reject, seed, settings
 
 from rewrite_engine import RewriteError
 from rewrite_engine.api.rule_sets import rule_set
-from rewrite_engine.frontends.pytorch.check.calls import members
+from rewrite_engine.frontends.pytorch.check.calls import TorchCalls
 from rewrite_engine.frontends.pytorch.emit import (
     folding,
     gradients,
@@ -59,7 +59,9 @@ def test_the_generator_calls_every_op_that_has_a_description():
         return spelling.RESPELLED.get(op, op)
 
     rules = rule_set(None)
-    missing = {*map(name, members("described", rules))} - {*members("pointwise", rules)}
+    missing = {*map(name, TorchCalls.members("described", rules))} - {
+        *TorchCalls.members("pointwise", rules)
+    }
     missing |= {"einsum", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"}
     assert len(missing) > 80
     for number in range(20_000):
