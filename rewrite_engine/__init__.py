@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rewrite_engine.api.explaining import explain as explain
     from rewrite_engine.api.matches import matches as matches
     from rewrite_engine.api.optimizing import Result as Result
+    from rewrite_engine.api.optimizing import certify as certify
     from rewrite_engine.api.optimizing import optimize as optimize
     from rewrite_engine.errors import ModelError as ModelError
     from rewrite_engine.errors import OptionError as OptionError
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that the command line can answer `--help` without torch.
 _NAMES = {
-    "api.optimizing": ["Result", "optimize"],
+    "api.optimizing": ["Result", "certify", "optimize"],
     "api.algebra": ["Algebra"],
     "api.equality": ["equal"],
     "api.checking": ["check"],

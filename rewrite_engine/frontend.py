@@ -1,9 +1,10 @@
 """What the pipeline asks of a frontend, which stands between one kind of model and the engine."""
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
+from rewrite_engine.checker.certificate import Certificate, Claims
 from rewrite_engine.ir.dialect import Dialect
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.language.rule import RuleSet
@@ -79,6 +80,10 @@ class Part(Protocol):
         """Adds the figures of the graph that was read and of the one that was written."""
 
 
+Claiming = Callable[[Part, Mapping[int, str]], Claims]
+"""What the engine claims of a part, given the names of the nodes that `emit` wrote by position."""
+
+
 class Frontend(Protocol):
     """One model on its way through the pipeline."""
 
@@ -111,3 +116,9 @@ class Frontend(Protocol):
 
     def verify(self, outcome: Outcome, report: Report) -> None:
         """Runs both models, and raises `VerificationError` if they differ."""
+
+    def certify(self, outcome: Outcome, claiming: Claiming, model: Any = None) -> Certificate:
+        """Has the checker read both models. It raises `VerificationError` unless they agree.
+
+        Without a `model`, nothing has touched either since `assemble`.
+        """

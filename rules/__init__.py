@@ -26,6 +26,14 @@ TARGETS = {path.stem: path for path in sorted((FOLDER / "targets").glob("*.rules
 ANY_DELEGATE = FOLDER / "targets" / "common" / "any_delegate.rules"
 """For a pass that is given no target."""
 
+CERTIFIED = {
+    *(f"aten/{name}.rules" for name in ("ops", "layout", "matmul", "identities", "cuts")),
+    *(f"aten/{name}.rules" for name in ("spellings", "products", "quantized")),
+    *(f"core/{name}.rules" for name in ("movement", "boundary")),
+    *(f"onnx/{name}.rules" for name in ("ops", "layout", "matmul", "identities")),
+}
+"""The files whose laws the checker knows. A step of theirs is never taken on trust."""
+
 
 class Library(NamedTuple):
     """The built-in files for one IR."""

@@ -2,15 +2,19 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
+from rewrite_engine.api.claims import claims
 from rewrite_engine.api.collector import collector_paused
 from rewrite_engine.api.frontends import ATEN, frontend_for, ir_of
 from rewrite_engine.api.judging import judged
 from rewrite_engine.api.options import checked_cost, checked_limits
 from rewrite_engine.api.rule_sets import Rules, TargetName, listed_rules, rule_set, target_file
+from rewrite_engine.checker.certificate import Certificate
+from rewrite_engine.errors import ModelError, OptionError
 from rewrite_engine.extract.costs import CostFunction
-from rewrite_engine.frontend import Frontend, Options, Part
+from rewrite_engine.frontend import Frontend, Options, Outcome, Part
 from rewrite_engine.ir.terms import Graph
 from rewrite_engine.limits import Limits
 from rewrite_engine.pipeline import Pipeline
@@ -30,6 +34,7 @@ class Result:
     """For each freed output: the model now returns `y.permute(order)`."""
     _parts: Sequence[Part] = field(repr=False, compare=False)
     _pipeline: Pipeline = field(repr=False, compare=False)
+    _frontend: Frontend = field(repr=False, compare=False)
 
     def to_html(self) -> str:
         """The report as one page that needs no other file."""
@@ -64,6 +69,7 @@ def optimize(
     limits: Limits | None = None,
     fold_constants: bool = True,
     verify: bool = False,
+    certify: bool = False,
     free_inputs: Sequence[int] = (),
     free_outputs: Sequence[int] = (),
 ) -> Result:
@@ -80,16 +86,40 @@ def optimize(
         limits: Bounds on the search.
         fold_constants: Whether work on constants is done now and stored.
         verify: Whether to run both models and raise `VerificationError` if they differ.
+        certify: Whether to have the checker compare both, as `rewrite_engine.certify` does.
         free_inputs: Positions, among the flattened inputs, of those that may change layout.
         free_outputs: The same for outputs.
     """
     kind, is_freed = frontend_for(ir := ir_of(model)), bool(free_inputs or free_outputs)
     pipeline = new_pipeline(rules, cost, limits, is_freed, target, kind.traits(model), ir)
     options = Options(example_inputs, fold_constants, free_inputs, free_outputs)
-    return run(kind(model, options), pipeline, verify)
+    return run(kind(model, options), pipeline, verify, certify)
 
 
-def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False) -> Result:
+def certify(model: Any, result: Result) -> Certificate:
+    """Checks `result.model`, as it now stands, against `model`. It runs neither.
+
+    The verdict goes in `result.report` too. Raises `VerificationError`, which names the node, unless
+    the two agree but for the steps that the certificate names as trusted.
+    """
+    if not isinstance(result, Result):
+        raise OptionError(f"certify takes the `Result` of `optimize`, not {type(result).__name__}")
+    if model is None or frontend_for(ir_of(model)) is not type(result._frontend):
+        raise ModelError(f"the result was not made of a {type(model).__name__}")
+    return _certified(result, model)
+
+
+def _certified(result: Result, model: Any = None) -> Certificate:
+    report, outcome = result.report, Outcome(result.model, result.input_orders, result.output_orders)
+    report.certified, report.trusted, report.caveats = False, [], []
+    report.seconds.pop("certify", None)
+    with result._pipeline.phase("certify"), collector_paused():
+        found = result._frontend.certify(outcome, partial(claims, result._pipeline), model)
+    report.certified, report.trusted, report.caveats = bool(found), found.trusted, found.caveats
+    return found
+
+
+def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False, certify: bool = False) -> Result:
     start = pipeline.checkpoint()
     with collector_paused():
         outcome = pipeline.run(frontend)
@@ -100,11 +130,14 @@ def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False) -> Result:
                 outcome = pipeline.run(frontend, "the target's judge found the rewrite worse")
         if target := pipeline.report.target:
             pipeline.report.target = replace(target, verdicts=(verdict,))
+    orders = outcome.input_orders, outcome.output_orders
+    result = Result(outcome.model, pipeline.report, *orders, frontend.parts, pipeline, frontend)
+    if certify:
+        _certified(result)
     if verify:
         with pipeline.phase("verify"):
             frontend.verify(outcome, pipeline.report)
-    orders = outcome.input_orders, outcome.output_orders
-    return Result(outcome.model, pipeline.report, *orders, frontend.parts, pipeline)
+    return result
 
 
 def _verdict(frontend: Frontend, pipeline: Pipeline) -> Verdict | None:

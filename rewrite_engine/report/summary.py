@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from rewrite_engine.checker.certificate import TrustedStep
 from rewrite_engine.layouts.permutations import inverse, is_identity
 from rewrite_engine.limits import StopReason
 from rewrite_engine.report.device import TargetReport
@@ -92,6 +93,11 @@ class Report:
     output_orders: dict[int, tuple[int, ...]] = field(default_factory=dict)
     needs: dict[str, str] = field(default_factory=dict)
     """What the ops on either side of a permute that is left ask of a layout."""
+    certified: bool = False
+    """Whether the checker has shown the result to have the input's values, trusting no step."""
+    trusted: list[TrustedStep] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    """What the checker had no data to compare."""
 
     def copy(self) -> "Report":
         """One that shares nothing that a run changes."""
@@ -111,6 +117,9 @@ class Report:
             total.seconds[name] = total.seconds.get(name, 0.0) + seconds
         total.stop_reason = self.stop_reason.joined(other.stop_reason)
         total.optimal = self.optimal and other.optimal
+        total.certified = self.certified and other.certified
+        total.trusted += other.trusted
+        total.caveats = list(dict.fromkeys(self.caveats + other.caveats))
         total.gap = max(self.gap, other.gap)
         total.extraction_gap = max(self.extraction_gap, other.extraction_gap)
         if other.target:
@@ -169,6 +178,7 @@ class Report:
             f"extraction  {proof(self)}",
             f"seconds     {phases}",
             *(f"forbidden   {node}" for node in self.forbidden),
+            *(f"certificate {line}" for line in certification(self)),
         ]
         return "\n".join(lines + self._rule_lines() + self._remaining_lines())
 
@@ -205,6 +215,14 @@ def reasons(report: Report) -> list[str]:
     """Why the permutes that are left stay, op by op."""
     named = [name for left in report.remaining for name in (left.producer, *left.consumers)]
     return [f"{op} needs {report.needs[op]}." for op in dict.fromkeys(named) if op in report.needs]
+
+
+def certification(report: Report) -> list[str]:
+    """What the checker found. Nothing if it did not run."""
+    if not report.certified and not report.trusted:
+        return []
+    verdict = "certified" if report.certified else "not certified, since steps were trusted"
+    return [verdict, *[f"trusted {step}" for step in report.trusted], *report.caveats]
 
 
 def feeding(report: Report) -> list[str]:

@@ -100,12 +100,7 @@ def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotat
     """`examples` are flat, one for each placeholder; sizes in `meta["val"]` come before theirs."""
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     if all("val" in node.meta or not node.users for node in placeholders):
-        known = [node.meta.get("val") for node in placeholders]
-        mode = fakes.mode_of(known)
-        if mode is not None and mode.shape_env is not None:
-            with mode.shape_env.suppress_guards():
-                return _run(module, known, mode)
-        return _run(module, known, FakeTensorMode(shape_env=ShapeEnv()))
+        return run_on(module, [node.meta.get("val") for node in placeholders])
     if examples is None:
         raise ModelError('this graph has no meta["val"] for its inputs, so it needs example inputs')
     static = _run(module, examples, FakeTensorMode(shape_env=ShapeEnv()))
@@ -122,6 +117,15 @@ def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotat
     static.sizes_are_guessed = True
     static.has_gradients = any(tensor.requires_grad for tensor in tensors_in(examples))
     return static
+
+
+def run_on(module: fx.GraphModule, known: Sequence[Any]) -> Annotated:
+    """`known` are values for the placeholders. Their symbols get no new guard."""
+    mode = fakes.mode_of(pytree.tree_leaves(known))
+    if mode is not None and mode.shape_env is not None:
+        with mode.shape_env.suppress_guards():
+            return _run(module, known, mode)
+    return _run(module, known, FakeTensorMode(shape_env=ShapeEnv()))
 
 
 def _symbolic(example: Any, mode: FakeTensorMode, widens_batch: bool) -> Any:

@@ -9,21 +9,25 @@ from typing import Any
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from rewrite_engine.checker.certificate import Certificate
 from rewrite_engine.errors import ModelError, OptionError
-from rewrite_engine.frontend import Options, Outcome, Phase
+from rewrite_engine.frontend import Claiming, Options, Outcome, Phase
 from rewrite_engine.language.rule import RuleSet
 from rewrite_engine.report.summary import Report
 
+from ..certify import certify
 from ..lower.boundary import Boundary
 from ..ops import fakes
+from ..ops.calls import Annotated
 from ..ops.dialect import TorchDialect
 from ..trace import TracedFunction
 from .caller import undisturbed
 from .exporting import export
-from .graph_module import ModuleModel
+from .graph_module import ModuleModel, annotate_module
 from .inputs import as_inputs, check_program_inputs
 from .part import FxPart
-from .program import ProgramModel
+from .program import ProgramModel, annotate_program
+from .records import Written
 from .traits import traits
 
 
@@ -84,19 +88,51 @@ class TorchFrontend:
 
     def assemble(self) -> Outcome:
         outcome = self._read.assemble()
+        model = outcome.model
         if isinstance(self._read, ProgramModel):
-            self.exported = self._read.program, outcome.model
+            self.exported = self._read.program, model
         if isinstance(self.model, TracedFunction):
-            return outcome._replace(model=self.model.with_graph(outcome.model))
-        if isinstance(self.model, ExportedProgram | fx.GraphModule):
-            return outcome
-        return outcome._replace(model=outcome.model.module())
+            model = self.model.with_graph(model)
+        elif not isinstance(self.model, ExportedProgram | fx.GraphModule):
+            model = model.module()
+        self._written = Written(self._read.part, outcome.model, model)
+        return outcome._replace(model=model)
 
     def verify(self, outcome: Outcome, report: Report) -> None:
         from ..verify import verify_outcome
 
         with undisturbed():
             verify_outcome(self.model, outcome, self.parts[0], self.examples, report)
+
+    def certify(self, outcome: Outcome, claiming: Claiming, model: Any = None) -> Certificate:
+        with undisturbed():
+            annotated, new = self._read.part.annotated, outcome.model
+            new = new.graph_module if isinstance(new, TracedFunction) else new
+            if model is None:
+                old, new = self.exported or (annotated.module, new)
+            else:
+                old, annotated = self._read_anew(model)
+            if not isinstance(new, ExportedProgram if old is not annotated.module else fx.GraphModule):
+                kinds = f"{type(new).__name__}, and was not made of a {type(model).__name__}"
+                raise ModelError(f"the result's model is a {kinds}")
+            record = self._written.record(self.exported and self.exported[0], new, claiming)
+            if model is None:
+                record.claims.edited = tuple
+            record.input_orders, record.output_orders = outcome.input_orders, outcome.output_orders
+            return certify(old, annotated, new, record)
+
+    def _read_anew(self, old: Any) -> tuple[Any, Annotated]:
+        """A program or a module, as the result of `old` would be, and its types."""
+        examples = self.examples
+        if isinstance(old, TracedFunction):
+            old, examples = old.graph_module, None
+        elif isinstance(old, nn.Module) and not isinstance(old, fx.GraphModule):
+            old, examples = export(old, examples).module(), None
+        if isinstance(old, ExportedProgram):
+            return old, annotate_program(old)[0]
+        if not isinstance(old, fx.GraphModule):
+            raise ModelError(f"the result was not made of a {type(old).__name__}")
+        return old, annotate_module(old, examples)
 
     @property
     def is_changed(self) -> bool:

@@ -1,0 +1,96 @@
+"""Torch's sizes and types as the checker's."""
+
+import math
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from rewrite_engine.checker.tensors import LARGEST_STATIC, Shape, Source, Tensor, symbol, whole
+
+from .calls import Kind
+
+_EXACT = (operator.add, operator.sub, operator.mul, operator.neg, operator.pow)
+_KINDS: dict[Any, str] = {operator.floordiv: "FloorDiv", operator.mod: "Mod"}
+_KINDS |= {torch.sym_max: "Max", torch.sym_min: "Min"}
+_SYNONYMS = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
+
+
+class Sizes:
+    def __init__(self, fixed: Mapping[Any, int]) -> None:
+        """The `fixed` symbols stand for these numbers, and the others for any."""
+        self._symbols: dict[Hashable, int] = {}
+        self._numbers: dict[Any, int] = dict(fixed)
+        self._extremes: dict[tuple[str, int], frozenset[int]] = {}
+
+    def number(self, size: Any) -> int:
+        return size if type(size) is int else self._evaluated(size.node.expr)
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        if not tensor._has_symbolic_sizes_strides:
+            return tuple(tensor.shape)
+        sizes = [self.number(size) for size in tensor.shape]
+        return tuple([size if size >= 0 else self._symbol(size) for size in sizes])
+
+    def fresh(self, recorded: Any, name: str) -> Any:
+        """A value like no other, of the type that was recorded."""
+        if isinstance(recorded, torch.Tensor) and not recorded.is_nested:
+            device = getattr(recorded, "fake_device", None) or recorded.device
+            return whole(Source(name, Kind(recorded.dtype, device)), self.shape(recorded))
+        if type(recorded) is Tensor:
+            return whole(Source(name, recorded.source.kind), recorded.shape)
+        if isinstance(recorded, list | tuple):
+            return [self.fresh(item, f"{name}[{i}]") for i, item in enumerate(recorded)]
+        if isinstance(recorded, torch.SymInt):
+            return self.number(recorded)
+        return whole(Source(name, None), ())
+
+    def identify(self, recorded: Any, value: Any) -> None:
+        """Each run on fake tensors gives new symbols to the sizes that depend on data."""
+        if isinstance(recorded, torch.Tensor) and type(value) is Tensor and not recorded.is_nested:
+            recorded, value = recorded.shape, list(value.shape)
+        if isinstance(recorded, list | tuple) and type(value) is list:
+            for pair in zip(recorded, value, strict=False):
+                self.identify(*pair)
+        elif isinstance(recorded, torch.SymInt) and recorded.node.expr.is_Symbol:
+            self._numbers.setdefault(recorded.node.expr, value)
+
+    def applied(self, function: Any, sizes: Sequence[int]) -> int | None:
+        if function in _EXACT:
+            return int(function(*sizes))
+        return self._function(_KINDS[function], sizes) if function in _KINDS else None
+
+    def _symbol(self, key: Hashable) -> int:
+        return self._symbols.setdefault(key, symbol(len(self._symbols)))
+
+    def _evaluated(self, expression: Any) -> int:
+        if expression not in self._numbers:
+            self._numbers[expression] = self._worked_out(expression)
+        return self._numbers[expression]
+
+    def _worked_out(self, expression: Any) -> int:
+        kind = _SYNONYMS.get(name := type(expression).__name__, name)
+        if expression.is_Integer:
+            return int(expression)
+        is_power = kind == "Pow" and expression.exp.is_Integer and expression.exp > 0
+        is_whole = not any(part.is_Number and not part.is_Integer for part in expression.args)
+        if not (is_whole and (is_power or kind in ("Add", "Mul", *_KINDS.values()))):
+            return self._symbol(expression)
+        parts = [*map(self._evaluated, expression.args)]
+        if kind in ("Add", "Mul"):
+            return sum(parts) if kind == "Add" else math.prod(parts)
+        return int(parts[0] ** parts[1]) if is_power else self._function(kind, parts)
+
+    def _function(self, kind: str, sizes: Sequence[int]) -> int:
+        """A result that depends on a symbol is never taken for a static size."""
+        if kind in ("Max", "Min"):
+            every = frozenset().union(*[self._extremes.get((kind, n), [n]) for n in sizes])
+            if max(map(abs, every)) < LARGEST_STATIC:
+                return max(every) if kind == "Max" else min(every)
+            self._extremes[kind, (found := self._symbol((kind, every)))] = every
+            return found
+        exact = divmod(*sizes)[kind == "Mod"]
+        is_static = max(map(abs, sizes)) < LARGEST_STATIC
+        is_quotient = kind == "FloorDiv" and (abs(exact) >= LARGEST_STATIC or not sizes[0] % sizes[1])
+        return exact if is_static or is_quotient else self._symbol((kind, *sizes))

@@ -1,0 +1,115 @@
+"""The calls of both graphs. One that is an earlier call in another layout gets that one's results."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from rewrite_engine.checker.forms import LOST, Form, Frame, Labels
+from rewrite_engine.checker.guesses import guesses, joint_digits
+from rewrite_engine.checker.pieces import element, same
+from rewrite_engine.checker.tensors import Source, Tensor, axes_of, strided, whole
+
+
+class _Call(NamedTuple):
+    form: Form
+    operands: Sequence[Tensor]
+    results: Sequence[Any]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, list[_Call]] = {}
+        self._makers: dict[Source, _Call] = {}
+        self._maps: dict[Hashable, list[Any]] = {}
+        """How the results follow, for each two calls' maps. A network repeats its blocks."""
+
+    def results(
+        self, form: Form, operands: Sequence[Tensor], fresh: Callable[[], Sequence[Any]]
+    ) -> Sequence[Any]:
+        """`fresh` gives them for a call that is like none before it."""
+        # No layout moves the first element.
+        firsts = [element(x) if x[0].joint else x[:2] for x in operands]
+        if form.commutes:
+            firsts[:2] = sorted(firsts[:2], key=lambda place: (place[0].serial, place[1]))
+        calls = self._calls.setdefault((form.key, *firsts), [])
+        for call in calls:
+            if call.form is form and call.operands == operands:
+                return call.results
+        for call in calls:
+            if (found := self._remembered(call, form, operands)) is not None:
+                return found
+        results = fresh()
+        if any(not stride for x in operands for _, stride in x.digits or [(0, all(x.shape))]):
+            results = [_spread(y, form.result(i), form, operands) for i, y in enumerate(results)]
+        calls.append(call := _Call(form, operands, results))
+        if results and type(results[0]) is Tensor:
+            self._makers[results[0].source] = call
+        return results
+
+    def maker(self, source: Source, key: str) -> Sequence[Tensor] | None:
+        """The operands of the call that made a source, if its form has this key."""
+        call = self._makers.get(source)
+        return call.operands if call and call.form.key == key else None
+
+    def _remembered(self, old: _Call, form: Form, operands: Sequence[Tensor]) -> Any:
+        if not all(type(y) is Tensor for y in old.results):
+            return old.results if _is_repeated(old, form, operands) else None
+        places = [x[:2] for x in (*old.operands, *operands)]
+        maps = [x[2:] for x in (*old.operands, *operands, *old.results)]
+        key = old.form, form, *map(places.index, places), *maps
+        if (known := self._maps.get(key)) is not None:
+            return [Tensor(*y[:2], *own) for y, own in zip(old.results, known, strict=True)]
+        if _is_repeated(old, form, operands):
+            return old.results
+        with contextlib.suppress(ValueError):  # The operands' sizes do not fit the form.
+            for found, is_affine in _moved(old, form, operands):
+                if is_affine and [y[:2] for y in found] == [y[:2] for y in old.results]:
+                    self._maps[key] = [y[2:] for y in found]
+                return found
+        return None
+
+
+def _moved(old: _Call, form: Form, operands: Sequence[Tensor]) -> Iterator[tuple[list[Any], bool]]:
+    """A call's results in terms of the old one's, if it is that in another layout.
+
+    Also whether the maps alone showed it, with no look at what a source is made of.
+    """
+    before = Frame(old.form, old.operands)
+    for swaps in (False, True)[: 1 + form.commutes] if before.operands else ():
+        after = Frame(form, operands, swaps)
+        is_as_large = before.operands[0].shape[:2] == after.operands[0].shape[:2]
+        for one, other in guesses(before, after) if is_as_large else ():
+            expected = [*before.fixed, *map(one.of, before.operands)]
+            found = [*after.fixed, *map(other.of, after.operands)]
+            if all(map(same, expected, found)):
+                results = list(old.results)
+                for i, y in enumerate(results):
+                    if (labels := form.result(i)) is LOST:
+                        results[i] = whole(Source(y.source.name, y.source.kind), y.shape)
+                    elif labels is not None:
+                        framed = one.of(before.framed(y, old.form.result(i) or ()))
+                        results[i] = after.unframed(other.inverse().of(framed), labels)
+                yield results, expected == found
+
+
+def _is_repeated(old: _Call, form: Form, operands: Sequence[Tensor]) -> bool:
+    a, b = ([f.operands, f.results, f.mixed, f.ordered] for f in (old.form, form))
+    return a == b and all(map(same, old.operands, operands))
+
+
+def _spread(y: Any, labels: Labels | None, form: Form, operands: Sequence[Tensor]) -> Any:
+    """A result repeats itself where all the operands do, so that no layout tells those apart."""
+    if labels is None or labels is LOST or y.source.joint or 0 in y.shape:
+        return y
+    described = [(x, own) for x, own in zip(operands, form.operands, strict=True) if own]
+    digits, step = [], 1
+    for label, size in zip(labels[::-1], y.shape[::-1], strict=True):
+        axes = [axes_of(x)[1][own.index(label)] for x, own in described if label in own]
+        found = None if label in form.ordered else joint_digits(axes)
+        if not found or math.prod([extent for extent, _ in found]) != size:
+            found = [(size, [1])]
+        for extent, strides in found[::-1]:
+            digits.append((extent, step * any(strides)))
+            step *= extent
+    return strided(y, 0, digits[::-1], y.shape)
