@@ -29,7 +29,7 @@ from .calls import Calls, Scene, Suggestions
 from .graphs import InstanceGraph, original
 
 _TRIES_PER_PNODE = 6
-_NOTES = {"is_moved": (MOVED,), "has_absorbed": (MOVED, ABSORBED)}
+NOTES = {"is_moved": (MOVED,), "has_absorbed": (MOVED, ABSORBED)}
 """By the property that asks for them. Only a rule's output bears these; they change no value."""
 _HARD = 150
 """Calls per instance past which an attempt starts from its last find more often than afresh."""
@@ -86,7 +86,7 @@ class InstanceFinder:
         declared = query.rule.declared
         self._as_matched = compile_rule(with_searches(declared)) if declared else [query]
         self._has_past = query.rule.reads_graph and query.rule.is_built_in
-        self._pnodes = _bottom_up(query.pnodes)
+        self._pnodes = bottom_up(query.pnodes)
         self._ops = [self._candidates(pnode, only) for pnode in self._pnodes]
         self._aliases = _aliases(query)
         self._early_tests = _early_tests(query, self._pnodes, self._aliases)
@@ -170,7 +170,7 @@ class InstanceFinder:
             scene = Scene(self.random, style, suggested, shapes, values, self._aliases, earlier)
             try:
                 term = self.source.make(name, pnode.pattern, scene, self._has_past)
-                for asked, notes in _NOTES.items():
+                for asked, notes in NOTES.items():
                     if pnode.pattern.kwargs.get(asked) is True:
                         term.op = Op(term.name, term.op.params, term.op.variant, notes)
                 return self._matched(state, pnode, term, values)
@@ -262,7 +262,7 @@ def _linked(
     return linked
 
 
-def _bottom_up(pnodes: Sequence[PatternNode]) -> list[PatternNode]:
+def bottom_up(pnodes: Sequence[PatternNode]) -> list[PatternNode]:
     by_owner = {pnode.owner: pnode for pnode in pnodes}
     ordered: list[PatternNode] = []
     seen: set[str] = set()

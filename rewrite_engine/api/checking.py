@@ -1,10 +1,11 @@
 """The rule checker's way in."""
 
+import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from rewrite_engine.api.frontends import checker_for
+from rewrite_engine.api.frontends import checker_for, prover_for
 from rewrite_engine.api.rule_sets import Rules, listed_rules, rule_set
 from rewrite_engine.api.unloaded import ir_of_rules
 from rewrite_engine.errors import Location, OptionError
@@ -20,7 +21,13 @@ _WORST_FIRST = ("unsound", "untested", "passed")
 
 
 def check(
-    rules: Rules = None, *, seed: int = 0, instances: int = 100, ir: str | None = None
+    rules: Rules = None,
+    *,
+    seed: int = 0,
+    instances: int = 100,
+    ir: str | None = None,
+    prove: bool = False,
+    cases: int = 20_000,
 ) -> CheckReport:
     """Runs both sides of random instances of each rule, and compares them.
 
@@ -31,23 +38,39 @@ def check(
         instances: How many to try for each rule. One that is hard to satisfy may get fewer.
         ir: `"aten"` runs them in torch, and `"onnx"` in ONNX Runtime. By default, the latter for
             rules that name an ONNX op.
+        prove: Whether to go on to prove each rule, with the solver of the `prove` extra.
+        cases: About how many a proof may take for each rule. More reach a higher rank.
     """
     if type(seed) is not int:
         raise OptionError(f"seed must be an integer, not {seed!r}")
-    if type(instances) is not int or instances < 1:
-        raise OptionError(f"instances must be an integer, 1 or more: got {instances!r}")
+    for option, count in (("instances", instances), ("cases", cases)):
+        if type(count) is not int or count < 1:
+            raise OptionError(f"{option} must be an integer, 1 or more: got {count!r}")
+    if type(prove) is not bool:
+        raise OptionError(f"prove must be True or False, not {prove!r}")
+    if prove and importlib.util.find_spec("z3") is None:
+        advice = "install the `prove` extra, or the package z3-solver"
+        raise OptionError(f"proving rules needs the solver Z3: {advice}")
     sources = listed_rules(rules)
     chosen = rule_set(sources, (), ir := ir_of_rules(sources, ir))
     included = _built_in_rules(list(LIBRARIES[ir].sets), ir) - _built_in_rules(sources, ir)
     checker = checker_for(ir)(chosen, seed, instances)
+    prover = prove and prover_for(ir)
     covered = subsumed(chosen.rules)
     verdicts = {}
     for name in dict.fromkeys(rule.name for rule in chosen.rules if rule.location not in included):
         directions = [rule for rule in chosen.rules if rule.name == name]
         verdict = _worst([checker.verdict([rule]) for rule in directions])
+        if prover and verdict.status != "unsound":
+            verdict = prover(chosen, seed, instances).proof(directions, verdict, cases)
+        elif prove:
+            verdict = verdict.unproved("only PyTorch's ops have a meaning given")
         location = directions[0].location
         verdicts[name] = replace(verdict, location=location, subsumed_by=covered.get(name))
-    return CheckReport(verdicts | dict(_declarations(checker, ir)))
+    for name, verdict in _declarations(checker, ir):
+        reason = "a declaration speaks of a kernel, and proofs take it as given"
+        verdicts[name] = verdict.unproved(reason) if prove else verdict
+    return CheckReport(verdicts)
 
 
 def _built_in_rules(sources: list[object], ir: str) -> set[Location | None]:

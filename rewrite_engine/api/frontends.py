@@ -17,6 +17,7 @@ class _Home(NamedTuple):
     frontend: str
     checker: str
     advice: str
+    prover: str = ""
 
 
 _HOMES = {
@@ -25,6 +26,7 @@ _HOMES = {
         "pytorch.models.frontend:TorchFrontend",
         "pytorch.check:RuleChecker",
         "PyTorch models and their rules need torch",
+        "pytorch.prove:RuleProver",
     ),
     ONNX: _Home(
         ("onnx", "onnx_ir"),
@@ -55,6 +57,11 @@ def frontend_for(ir: str) -> type[Frontend]:
 
 def checker_for(ir: str) -> Any:
     return _imported(ir, _HOMES[ir].checker)
+
+
+def prover_for(ir: str) -> Any:
+    """`None` for an IR whose ops have no meanings given."""
+    return _imported(ir, _HOMES[ir].prover) if _HOMES[ir].prover else None
 
 
 def _imported(ir: str, place: str) -> Any:

@@ -269,13 +269,19 @@ def check(
     ],
     imports: Imports = None,
     ir: IR = None,
+    prove: Annotated[
+        bool, typer.Option("--prove", help="Prove them too, for all sizes. Needs the `prove` extra.")
+    ] = False,
+    cases: Annotated[
+        int, typer.Option(min=1, help="About how many a proof may take. More reach a higher rank.")
+    ] = 20_000,
 ) -> None:
     """Test rules on generated tensors, and fail if one is wrong."""
     with working("Checking the rules"):
         _import_all(imports)
         from rewrite_engine.api import checking
 
-        report = checking.check(rules, ir=ir)
+        report = checking.check(rules, ir=ir, prove=prove, cases=cases)
     show(str(report))
     if not report.ok:
         raise typer.Exit(1)

@@ -163,6 +163,8 @@ def compacted(context: Context, y: Term, f: Term) -> Value | None:
     if merged is not f and (frame := build_frame(merged, context)) is None:
         return None
     axes = [a for a, size in enumerate(frame.sizes) if size != 1 or a in frame.acted_on]
+    # One axis stays, since a tensor of rank 0 promotes types as no other does.
+    axes = axes or [0] * bool(frame.rank)
     pieces = [Piece(axis, frame.sizes[axis]) for axis in axes]
     moved = regrouping(merged, frame, pieces, tuple(range(len(axes))), is_compact=True)
     if moved is None or _highest_rank(moved.term) >= _highest_rank(f):

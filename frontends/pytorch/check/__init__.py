@@ -63,7 +63,7 @@ class _Variant:
     passed: int = 0
 
 
-def _quietly(work: Callable[[], Verdict]) -> Verdict:
+def quietly(work: Callable[[], Verdict]) -> Verdict:
     """Random arguments make torch warn and log, and an op may use the caller's random state."""
     results: list[Verdict] = []
 
@@ -97,7 +97,7 @@ class RuleChecker:
 
     def verdict(self, rules: Sequence[Rule], only: Sequence[str] = ()) -> Verdict:
         """On these rules together. With `only`, on those ops in place of a family."""
-        return _quietly(lambda: self._verdict(rules, only))
+        return quietly(lambda: self._verdict(rules, only))
 
     def _verdict(self, rules: Sequence[Rule], only: Sequence[str]) -> Verdict:
         context = Context(self.rules, self.dialect)
