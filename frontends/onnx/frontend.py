@@ -9,18 +9,21 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from rewrite_engine.checker.certificate import Certificate
 from rewrite_engine.errors import ModelError, OptionError
-from rewrite_engine.frontend import Options, Outcome, Phase
+from rewrite_engine.frontend import Claiming, Options, Outcome, Phase
 from rewrite_engine.language.rule import RuleSet
 from rewrite_engine.report.summary import Report
 
 from . import reading
 from .building import Names
+from .certify import certify
 from .examples import as_feed
 from .graphs import graphs_of
 from .lowering import Freed
 from .ops.dialect import OnnxDialect
 from .part import OnnxPart
+from .records import Written
 from .shapes.analysis import Analysis
 
 
@@ -80,6 +83,7 @@ class OnnxFrontend:
         for value in self._weights_in_use:
             if not value.uses() and not value.is_graph_output() and value.graph is not None:
                 del value.graph.initializers[value.name or ""]
+        self._written = Written(self._copy, self.parts)
         model: Any = self._copy
         if isinstance(self.model, onnx.ModelProto):
             model = (
@@ -106,6 +110,18 @@ class OnnxFrontend:
         # Such a model comes back byte for byte.
         if not self._is_left_whole:
             verify(*self.exported, self._feed, outcome, report)
+
+    def certify(self, outcome: Outcome, claiming: Claiming, model: Any = None) -> Certificate:
+        old, new = self.exported if model is None else map(_read_anew, (model, outcome.model))
+        record = self._written.record(new, claiming)
+        record.input_orders, record.output_orders = outcome.input_orders, outcome.output_orders
+        return certify(old, new, record, self.parts[-1].analysis.inference)
+
+
+def _read_anew(model: Any) -> ir.Model:
+    if not isinstance(model, reading.Model):
+        raise ModelError(f"the result's model is a {type(model).__name__}, and no ONNX model")
+    return reading.working_copy(model)
 
 
 def _positions(positions: Sequence[int], values: Sequence[Any], what: str) -> list[int]:

@@ -24,6 +24,7 @@ _INITIALIZERS_APART = 4
 class OnnxPart:
     lowered: Lowered
     graph: Graph
+    folding: Folding
 
     def __init__(
         self, source: ir.Graph, analysis: Analysis, names: Names, freed: Freed, folds: bool
@@ -34,7 +35,8 @@ class OnnxPart:
         self.input_orders: Orders = {i: _unmoved(source.inputs[i], analysis) for i in freed.inputs}
         self.output_orders = {i: _unmoved(source.outputs[i], analysis) for i in freed.outputs}
         self._nodes_before = len(source)
-        self._emitted: list[object] = []
+        self.emitted: list[object] = []
+        """For each node of the graph, its value, or the list of them."""
         self._reason = ""
         if not schemas.OLDEST <= (opset := analysis.opsets[source]) <= schemas.NEWEST:
             known = f"{schemas.OLDEST} to {schemas.NEWEST} with onnx {onnx.__version__}"
@@ -53,7 +55,7 @@ class OnnxPart:
 
     def emit(self, graph: Graph, cost_before: float, cost_after: float) -> bool:
         self.graph = self.lowered.graph if self._reason else graph
-        folding = Folding(self.graph, self.lowered, self.folds and not self._reason)
+        folding = self.folding = Folding(self.graph, self.lowered, self.folds and not self._reason)
         if self.graph is self.lowered.graph and not folding.folded:
             return True
         model = self.analysis.model
@@ -65,7 +67,7 @@ class OnnxPart:
         )
         emitter = Emitter(self.source, self.lowered, folding, builder, self.analysis.facts)
         emitter.run()
-        self.is_changed, self._emitted = True, emitter.values
+        self.is_changed, self.emitted = True, emitter.values
         self.output_orders |= emitter.output_orders
         for position in self.input_orders:
             order = emitter.input_orders.get(self.source.inputs[position])
@@ -86,7 +88,7 @@ class OnnxPart:
             )
             report.remaining.append(
                 RemainingPermute(
-                    getattr(self._emitted[index], "name", name) if self._emitted else name,
+                    getattr(self.emitted[index], "name", name) if self.emitted else name,
                     node.type.nbytes,
                     causes.producer(index),
                     causes.consumers(index),

@@ -13,10 +13,14 @@ from rewrite_engine.rules import CERTIFIED, FOLDER
 
 def claims(pipeline: Pipeline, part: Part, names: Mapping[int, str]) -> Claims:
     old, new, name = part.lowered.graph.nodes, part.graph.nodes, part.lowered.name
-    equals = {names[i]: name(n.equals) for i, n in enumerate(new) if n.equals is not None and i in names}
+    equals = {
+        names[i]: name(n.equals) for i, n in enumerate(new) if n.equals is not None and i in names
+    }
     built = {names[i]: node.rules for i, node in enumerate(new) if node.rules and i in names}
     rules, report = pipeline.rules, pipeline.report
-    others = [r.name for r in rules.rules if report.rules[r.name].matches and not _is_known(r.location)]
+    others = [
+        r.name for r in rules.rules if report.rules[r.name].matches and not _is_known(r.location)
+    ]
     described = {
         op
         for key, descriptions in rules.descriptions.items()

@@ -110,7 +110,10 @@ def certify(model: Any, result: Result) -> Certificate:
 
 
 def _certified(result: Result, model: Any = None) -> Certificate:
-    report, outcome = result.report, Outcome(result.model, result.input_orders, result.output_orders)
+    report, outcome = (
+        result.report,
+        Outcome(result.model, result.input_orders, result.output_orders),
+    )
     report.certified, report.trusted, report.caveats = False, [], []
     report.seconds.pop("certify", None)
     with result._pipeline.phase("certify"), collector_paused():
@@ -119,7 +122,9 @@ def _certified(result: Result, model: Any = None) -> Certificate:
     return found
 
 
-def run(frontend: Frontend, pipeline: Pipeline, verify: bool = False, certify: bool = False) -> Result:
+def run(
+    frontend: Frontend, pipeline: Pipeline, verify: bool = False, certify: bool = False
+) -> Result:
     start = pipeline.checkpoint()
     with collector_paused():
         outcome = pipeline.run(frontend)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from rewrite_engine.checker.tensors import Digits, Shape
 
-NOT_COMPARED = "some weights have no data, as on the meta device, so their contents were not compared"
+NOT_COMPARED = (
+    "some weights have no data, as on the meta device, so their contents were not compared"
+)
 
 
 @dataclass

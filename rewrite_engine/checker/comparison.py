@@ -23,7 +23,11 @@ class Side(NamedTuple):
 def alike(a: Any, b: Any) -> bool:
     if type(a) is Tensor and type(b) is Tensor:
         return same(a, b)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple) and Tensor not in map(type, (a, b)):
+    if (
+        isinstance(a, list | tuple)
+        and isinstance(b, list | tuple)
+        and Tensor not in map(type, (a, b))
+    ):
         return len(a) == len(b) and all(map(alike, a, b))
     return type(a) is type(b) and repr(a) == repr(b)
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from rewrite_engine.checker.forms import Frame, Layout, Shuffle
 from rewrite_engine.checker.pieces import element
-from rewrite_engine.checker.tensors import Digits, address, by_axis, merged, symbols
+from rewrite_engine.checker.symbols import primes
+from rewrite_engine.checker.tensors import Digits, address, by_axis, merged
 
 _MOST_STEPS = 2000
 _LARGEST_TRIED = 1 << 12
@@ -60,10 +61,10 @@ def _by_elements(old: Frame, new: Frame, group: int) -> Iterator[Shuffle]:
         return lambda position: tuple([element(x, position * unit) for x, unit in units])
 
     size, was, now = old.operands[0].shape[group], probe(old), probe(new)
-    primes = _factors([*new.sizes.values()], size)
+    factors = _factors([*new.sizes.values()], size)
     strides = defaultdict(list)
     divisors = {1}
-    for prime in primes:
+    for prime in factors:
         divisors |= {divisor * prime for divisor in divisors}
     for divisor in sorted(divisors - {size}):
         strides[was(divisor)].append(divisor)
@@ -78,7 +79,7 @@ def _by_elements(old: Frame, new: Frame, group: int) -> Iterator[Shuffle]:
             placed = sorted(digits, key=lambda digit: -digit[1]) if size else [(0, 1)]
             yield Shuffle(tuple([n for n, _ in placed]), [*map(placed.index, digits or placed)])
             continue
-        for stride, prime in itertools.product(strides[now(done)][::-1], {*primes}):
+        for stride, prime in itertools.product(strides[now(done)][::-1], {*factors}):
             is_apart = all(stride % (n * s) == 0 or s % (prime * stride) == 0 for n, s in digits)
             if is_apart and size % (done * prime) == size % (stride * prime) == 0:
                 more = merged([(prime, stride), *digits])
@@ -92,7 +93,7 @@ def _factors(sizes: Sequence[int], whole: int) -> list[int]:
     """Of `whole`, which is a product of some of the `sizes`. A large one may be no prime."""
     found, large = [], []
     for size in (*sizes, whole):
-        for factor in itertools.chain(symbols(), large, range(2, _LARGEST_TRIED)):
+        for factor in itertools.chain(primes(), large, range(2, _LARGEST_TRIED)):
             if size < 2:
                 break
             while size % factor == 0:

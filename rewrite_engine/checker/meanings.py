@@ -1,9 +1,9 @@
 """The forms of the kinds of op that any IR has, and the ops that join and gather."""
 
 import string
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from rewrite_engine.checker.forms import LOST, Form, Labels
 from rewrite_engine.checker.ledger import Ledger
@@ -21,9 +21,23 @@ from rewrite_engine.checker.tensors import (
 Shapes = Sequence[Shape | None]
 """Of an op's operands. `None` is one that has a single layout."""
 
+MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+"""What arguments that no kernel would take make a meaning raise."""
+M = TypeVar("M")
+
 
 class NoMeaning(Malformed):
     """The call may be right, but no form says what it does."""
+
+
+def given_to(table: dict[str, Any], names: str) -> Callable[[M], M]:
+    """Enters a meaning under each of the names."""
+
+    def add(meaning: M) -> M:
+        table.update(dict.fromkeys(names.split(), meaning))
+        return meaning
+
+    return add
 
 
 def axis_of(axis: Any, rank: int) -> int:
@@ -53,7 +67,9 @@ def along(name: Hashable, shapes: Shapes, tags: Mapping[int, object], keeps: boo
     first = shapes[0] or ()
     every, ordered = counted(len(first)), dict[Hashable, object](tags.items())
     rest = tuple([axis for axis in every if axis not in tags])
-    labels = [shape if shape is None else rest if len(shape) < len(first) else every for shape in shapes]
+    labels = [
+        shape if shape is None else rest if len(shape) < len(first) else every for shape in shapes
+    ]
     for shape, own in zip(shapes, labels, strict=True):
         # Nothing broadcasts here, so positions along an axis of two sizes are not alike.
         sizes = zip(own or (), shape or (), strict=True)
@@ -82,7 +98,9 @@ def normalisation(name: Hashable, shapes: Sequence[Shape], count: int) -> Form:
     return Form(name, [trailing(shape, labels) for shape in shapes], results, labels[kept:])
 
 
-def product(name: Hashable, a: Shape, b: Shape, added: Sequence[Shape] = (), flips: str = "") -> Form:
+def product(
+    name: Hashable, a: Shape, b: Shape, added: Sequence[Shape] = (), flips: str = ""
+) -> Form:
     """As `numpy.matmul`. `flips` names the operands that come transposed."""
     batch = counted(max(len(a), len(b)) - 2)
     rows, columns = ("row",) * (len(a) > 1), ("column",) * (len(b) > 1)
@@ -119,7 +137,11 @@ def windowed(name: Hashable, rank: int, tags: Sequence[object]) -> Form:
 
 
 def convolution(
-    name: Hashable, shapes: Sequence[Shape], tags: Sequence[object], groups: int, is_transposed: bool
+    name: Hashable,
+    shapes: Sequence[Shape],
+    tags: Sequence[object],
+    groups: int,
+    is_transposed: bool,
 ) -> Form:
     """`shapes` are those of a batch of images, of the weight, and perhaps of a bias."""
     (_, channels, *spatial), weight = shapes[:2]
@@ -136,7 +158,9 @@ def convolution(
     return Form(key, labels, [("batch", made, *axes)], [read] * (groups == 1), ordered)
 
 
-def lookup(name: Hashable, rank: int, axes: Sequence[int], indices: Sequence[Shape], at: int) -> Form:
+def lookup(
+    name: Hashable, rank: int, axes: Sequence[int], indices: Sequence[Shape], at: int
+) -> Form:
     """`axes` are indexed by tensors that broadcast together. Their axes come in at `at`."""
     picked = tuple(range(-max(map(len, indices)), 0))
     rest = tuple([axis for axis in range(rank) if axis not in axes])
@@ -172,7 +196,11 @@ def gathered(ledger: Ledger, x: Tensor, axis: int, index: Tensor, picks: Any, na
     """`picks` are the contents of `index`, a list, if they are known."""
     shape = (*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
     joint: Joint | None = None
-    if picks is not None and 0 not in shape and 0 <= picks.min() <= int(picks.max()) < x.shape[axis]:
+    if (
+        picks is not None
+        and 0 not in shape
+        and 0 <= picks.min() <= int(picks.max()) < x.shape[axis]
+    ):
         joint = joint_of([x], axis, picks)
     source = Source(name, x.source.kind, joint)
     return _made_of(ledger, _gathering(len(shape), axis), [x, index], source, shape)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rewrite_engine.checker.tensors import LARGEST_STATIC, Joint, Source, Tensor, address
+from rewrite_engine.checker.symbols import LARGEST_STATIC
+from rewrite_engine.checker.tensors import Joint, Source, Tensor, address
 
 _MOST_LISTED = 1 << 12
 """A longer digit is cut where a part ends, and not listed value by value."""
@@ -109,7 +110,9 @@ def _without_carries(box: _Box, bound: int) -> _Box:
         is_split = 1 < low < extent and (extent - 1) * (a % bound) >= bound
         digits += [(extent // low, a * low, b * low), (low, a, b)] if is_split else [(extent, a, b)]
     box = box._replace(digits=digits)
-    while (box.offsets[0] % bound).max() + sum((n - 1) * (a % bound) for n, a, _ in digits) >= bound:
+    while (box.offsets[0] % bound).max() + sum(
+        (n - 1) * (a % bound) for n, a, _ in digits
+    ) >= bound:
         box = _listed(box, max(digits, key=lambda d: (d[0] < LARGEST_STATIC) * (d[1] % bound)))
         digits = box.digits
     return box

@@ -1,8 +1,4 @@
-"""A tensor as a source and an index map, and the ops that only change the map.
-
-Sizes are integers. One that only run time knows is a prime far above any real size, so that sums
-and products of sizes are equal only where they are as polynomials.
-"""
+"""A tensor as a source and an index map, and the ops that only change the map."""
 
 import functools
 import itertools
@@ -14,22 +10,7 @@ Shape = tuple[int, ...]
 Digits = tuple[tuple[int, int], ...]
 """Extents and strides, from the outermost, as in the strided view of a flat array."""
 
-LARGEST_STATIC = 1 << 63
-_SYMBOLS: list[int] = []
 _SERIALS = itertools.count()
-
-
-def symbol(number: int) -> int:
-    """The size that stands for a model's symbol of this number."""
-    while len(_SYMBOLS) <= number:
-        start = pow(3, 1000 + (known := len(_SYMBOLS)), 1 << 80) | 1 << 80 | 1
-        prime = next(n for n in itertools.count(start, 2) if pow(2, n - 1, n) == 1)
-        _SYMBOLS[known : known + 1] = [prime]
-    return _SYMBOLS[number]
-
-
-def symbols() -> list[int]:
-    return _SYMBOLS[:]
 
 
 class Source:

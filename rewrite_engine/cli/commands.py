@@ -270,7 +270,8 @@ def check(
     imports: Imports = None,
     ir: IR = None,
     prove: Annotated[
-        bool, typer.Option("--prove", help="Prove them too, for all sizes. Needs the `prove` extra.")
+        bool,
+        typer.Option("--prove", help="Prove them too, for all sizes. Needs the `prove` extra."),
     ] = False,
     cases: Annotated[
         int, typer.Option(min=1, help="About how many a proof may take. More reach a higher rank.")

@@ -167,7 +167,9 @@ class Integer:
 
     def __repr__(self) -> str:
         p = self.polynomial
-        return Spelling(str(p.get((), 0) if polynomials.is_constant(p) else sorted(p.items())), self)
+        return Spelling(
+            str(p.get((), 0) if polynomials.is_constant(p) else sorted(p.items())), self
+        )
 
     def is_spelled(self, text: str) -> bool:
         if type(text) is Spelling:

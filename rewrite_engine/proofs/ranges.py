@@ -117,7 +117,9 @@ class Ranges:
 
     def _cancelled(self, p: Polynomial) -> Polynomial:
         """Over the positive variables that are in every term."""
-        while p and (shared := [v for v in min(p, key=len) if self.low[v] > 0 and all(v in m for m in p)]):
+        while p and (
+            shared := [v for v in min(p, key=len) if self.low[v] > 0 and all(v in m for m in p)]
+        ):
             p = {cofactor(monomial, shared[:1]) or (): c for monomial, c in p.items()}
         return p
 

@@ -86,7 +86,9 @@ class Reader:
             if self._is_pattern:
                 self.facts.assume_at_least_zero(room)
             elif not self.facts.path.recall(arithmetic.is_surely_at_least_zero, self.facts, room):
-                raise Differ("an index is out of range", Statement(AT_LEAST_ZERO, (below_zero(room),)))
+                raise Differ(
+                    "an index is out of range", Statement(AT_LEAST_ZERO, (below_zero(room),))
+                )
         return number
 
     def _integer(self, value: Value, position: Position) -> Any:

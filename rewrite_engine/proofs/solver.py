@@ -14,7 +14,12 @@ _STEPS = 400_000
 _LAST_RESORT_MS = 10_000
 _SMALL = (2, 4, 16, 256)
 
-AT_LEAST_ZERO, ZERO, NOT_ZERO, EITHER = "(>= {} 0)", "(= {} 0)", "(not (= {} 0))", "(= {} (ite (>= {} 0) {} {}))"
+AT_LEAST_ZERO, ZERO, NOT_ZERO, EITHER = (
+    "(>= {} 0)",
+    "(= {} 0)",
+    "(not (= {} 0))",
+    "(= {} (ite (>= {} 0) {} {}))",
+)
 
 
 class Statement(NamedTuple):

@@ -187,7 +187,9 @@ class Opaque:
 
     def is_spelled(self, text: str) -> bool:
         if type(text) is Spelling:
-            return bool(self == text.unknown) and (self is text.unknown or self._ask("is", id(text.unknown)))
+            return bool(self == text.unknown) and (
+                self is text.unknown or self._ask("is", id(text.unknown))
+            )
         try:
             value = ast.literal_eval(text)
         except (ValueError, SyntaxError):

@@ -263,7 +263,9 @@ def expanded(self: Value, size: Sizes, **_: Any) -> Movement:
     kept = [old if n == -1 else n for old, n in zip(self.shape, size[new:], strict=True)]
     not_negative(*size[:new], *kept)
     stays = [old != 1 for old in self.shape]
-    same_shapes(*(tuple([n for n, s in zip(own, stays, strict=True) if s]) for own in (self.shape, kept)))
+    same_shapes(
+        *(tuple([n for n, s in zip(own, stays, strict=True) if s]) for own in (self.shape, kept))
+    )
     return _copies(
         self,
         (*size[:new], *kept),
@@ -299,7 +301,9 @@ def _pixel_shuffle(self: Value, upscale_factor: Any) -> Movement:
 
 @moves("pixel_unshuffle")
 def _pixel_unshuffle(self: Value, downscale_factor: Any) -> Movement:
-    require(self.rank >= 3 and are_ordered(1, r := downscale_factor), "it takes images and a factor")
+    require(
+        self.rank >= 3 and are_ordered(1, r := downscale_factor), "it takes images and a factor"
+    )
     c, (h, below), (w, beside) = self.shape[-3], *[divmod(size, r) for size in self.shape[-2:]]
     require(are_equal(below, 0) and are_equal(beside, 0), "the factor does not divide the image")
     return _regrouped(self, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w))

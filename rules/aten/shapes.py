@@ -96,7 +96,15 @@ ON_INTEGERS: dict[str, Callable[..., Any]] = {
 }
 """What these do to indices, which are taken not to wrap around."""
 
-KEEPS_SHAPE = {"softmax", "_softmax", "_safe_softmax", "log_softmax", "_log_softmax", "tril", "triu"}
+KEEPS_SHAPE = {
+    "softmax",
+    "_softmax",
+    "_safe_softmax",
+    "log_softmax",
+    "_log_softmax",
+    "tril",
+    "triu",
+}
 KEEPS_SHAPE |= {"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "argsort"}
 KEEPS_SHAPE |= {"layer_norm", "rms_norm", "batch_norm", "group_norm", "prelu"}
 """Each result has the shape of the first operand. A description does not say that."""

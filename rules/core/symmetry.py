@@ -205,7 +205,9 @@ class Reading:
             return self._shape
         about = {a: (tuple(labels), tuple(self._along(a))) for a, labels in self._labels.items()}
         pairs = zip(self._term.operands, self.operands, strict=True)
-        own = [n for x, axes in pairs for n, a in zip(x.shape, axes.shared, strict=True) if a is None]
+        own = [
+            n for x, axes in pairs for n, a in zip(x.shape, axes.shared, strict=True) if a is None
+        ]
         others = tuple(sorted(about.values(), key=repr)), tuple(own)
 
         def extent(axis: int) -> Any:

@@ -28,10 +28,12 @@ _NAMELESS = re.compile(r"\W*|-?\d+|none|unk|unknown|dynamic", re.IGNORECASE)
 
 
 class Analysis:
-    def __init__(self, model: ir.Model, examples: Mapping[str, Any]) -> None:
+    def __init__(
+        self, model: ir.Model, examples: Mapping[str, Any], inference: Inference | None = None
+    ) -> None:
         """The shapes of `examples` are what symbolic sizes are priced at."""
         self.model = model
-        self.inference = Inference()
+        self.inference = inference or Inference()
         self.symbols = self.inference.symbols
         self.facts: dict[ir.Value, Fact] = {}
         self.opsets: dict[ir.Graph, int] = {}

@@ -113,7 +113,9 @@ class _Check:
 
     def _run(self, old: Annotated) -> Annotated:
         """On fake tensors, to learn which ops its Python calls come to."""
-        inputs = {n: n.meta.get("val") for n in self.new_model.module.graph.find_nodes(op="placeholder")}
+        inputs = {
+            n: n.meta.get("val") for n in self.new_model.module.graph.find_nodes(op="placeholder")
+        }
         given = [old.values[node] for node in self.old_model.inputs]
         try:
             for position, order in self.record.input_orders.items():
@@ -188,4 +190,6 @@ class _Check:
 
 def _written(reading: Reading) -> dict[Any, tuple[fx.Node | None, Any]]:
     outer = reading.memory.outer if reading.memory else {}
-    return {key: (storage.writer, storage.writes) for key, storage in outer.items() if storage.writes}
+    return {
+        key: (storage.writer, storage.writes) for key, storage in outer.items() if storage.writes
+    }

@@ -225,7 +225,9 @@ def _convolution(call: Call) -> Computed:
     tags = _window_tags(call, len(call.shapes[1]) - 2)
     is_transposed = call.get("transposed", "transpose" in call.name)
     key = call.key(*_WINDOW)
-    return call.computed(meanings.convolution(key, call.shapes, tags, call["groups"], is_transposed))
+    return call.computed(
+        meanings.convolution(key, call.shapes, tags, call["groups"], is_transposed)
+    )
 
 
 @means(

@@ -29,7 +29,9 @@ class Constants:
             has_data = all(map(has_contents, filter(torch.is_tensor, self._indices.values())))
             return None if has_data else torch.empty(0, device="meta")
 
-    def contents(self, last: fx.Node, known: dict[fx.Node, Any], instead_of_meta: Any = None) -> Any:
+    def contents(
+        self, last: fx.Node, known: dict[fx.Node, Any], instead_of_meta: Any = None
+    ) -> Any:
         pending = [last]
         while pending:
             node = pending[-1]

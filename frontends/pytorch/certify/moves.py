@@ -11,8 +11,8 @@ import torch
 from rewrite_engine.checker import meanings
 from rewrite_engine.checker.forms import Form
 from rewrite_engine.checker.meanings import axis_of
+from rewrite_engine.checker.symbols import LARGEST_STATIC
 from rewrite_engine.checker.tensors import (
-    LARGEST_STATIC,
     Malformed,
     Shape,
     Tensor,
@@ -28,14 +28,7 @@ from .calls import Call, Computed, Kind, Move, Site
 
 Meaning = Callable[[Call], Move | Computed]
 MEANINGS: dict[str, Meaning] = {}
-
-
-def means(names: str) -> Callable[[Meaning], Meaning]:
-    def add(meaning: Meaning) -> Meaning:
-        MEANINGS.update(dict.fromkeys(names.split(), meaning))
-        return meaning
-
-    return add
+means = functools.partial(meanings.given_to, MEANINGS)
 
 
 def on_first(function: Callable[..., Any], *arguments: Any) -> Move:

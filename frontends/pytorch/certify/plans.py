@@ -9,7 +9,7 @@ import torch
 from torch._ops import OpOverload
 
 from rewrite_engine.checker.forms import LOST, Form
-from rewrite_engine.checker.meanings import NoMeaning
+from rewrite_engine.checker.meanings import MISFITS, NoMeaning
 from rewrite_engine.checker.tensors import Malformed
 
 from ..ops import natures, schemas
@@ -19,8 +19,6 @@ from .moves import MEANINGS, plain_name
 
 ASSERTS = re.compile(r"_assert.*|sym_constrain_range.*|_guards_fn|_check.*")
 """A result may assert other things than its input did. That changes no value."""
-MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
-"""What arguments that no kernel would take make a meaning raise."""
 
 
 @dataclass
@@ -80,5 +78,7 @@ def op_plan(op: OpOverload, call: Call, is_contiguous: bool) -> Plan:
 def _check_ranks(form: Form, recorded: Any) -> None:
     for position, result in enumerate(operands_in(recorded)):
         labels = form.result(position)
-        if result.kind is None or (labels not in (None, LOST) and len(labels or ()) != len(result.shape)):
+        if result.kind is None or (
+            labels not in (None, LOST) and len(labels or ()) != len(result.shape)
+        ):
             raise Malformed

@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from rewrite_engine.checker.comparison import Comparison, Side
 from rewrite_engine.checker.forms import Form
 from rewrite_engine.checker.ledger import Ledger
+from rewrite_engine.checker.meanings import MISFITS
 from rewrite_engine.checker.tensors import Tensor
 
 from ..ops import schemas
@@ -20,7 +21,7 @@ from ..ops.calls import Annotated, map_arg
 from .calls import Call, Operand, Site
 from .constants import Constants
 from .memory import Memory, has_writes
-from .plans import ASSERTS, MISFITS, Plan, op_plan, opaque_plan
+from .plans import ASSERTS, Plan, op_plan, opaque_plan
 from .sizes import Sizes
 
 _SIZE_QUERIES = {"size", "dim", "numel", "shape", "ndim", "sym_size", "sym_numel"}
@@ -124,7 +125,10 @@ class Reading:
             if sees_strides:
                 return plan
         else:
-            name, seen = str(getattr(node.target, "__name__", node.target)), graph.observed.get(node)
+            name, seen = (
+                str(getattr(node.target, "__name__", node.target)),
+                graph.observed.get(node),
+            )
             has_effect = not seen.is_pure if seen else isinstance(node.target, HigherOrderOperator)
             given = {"kind": node.op, "target": node.target, "args": args, "kwargs": kwargs}
             has_effect = has_effect and not ASSERTS.fullmatch(name)
@@ -175,7 +179,10 @@ class Reading:
             return None
         if not plan.is_confirmed:
             # Otherwise the move holds for some sizes only, or an op has reshaped its operand.
-            shapes = [[x.shape for x in _tensors(y)] for y in (moved, self.shared.sizes.fresh(recorded, ""))]
+            shapes = [
+                [x.shape for x in _tensors(y)]
+                for y in (moved, self.shared.sizes.fresh(recorded, ""))
+            ]
             if shapes[0] != shapes[1]:
                 return None
             plan.is_confirmed = True

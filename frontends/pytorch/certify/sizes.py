@@ -2,12 +2,13 @@
 
 import math
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from rewrite_engine.checker.tensors import LARGEST_STATIC, Shape, Source, Tensor, symbol, whole
+from rewrite_engine.checker.symbols import Symbols
+from rewrite_engine.checker.tensors import Shape, Source, Tensor, whole
 
 from .calls import Kind
 
@@ -20,9 +21,8 @@ _SYNONYMS = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
 class Sizes:
     def __init__(self, fixed: Mapping[Any, int]) -> None:
         """The `fixed` symbols stand for these numbers, and the others for any."""
-        self._symbols: dict[Hashable, int] = {}
+        self._symbols = Symbols()
         self._numbers: dict[Any, int] = dict(fixed)
-        self._extremes: dict[tuple[str, int], frozenset[int]] = {}
 
     def number(self, size: Any) -> int:
         return size if type(size) is int else self._evaluated(size.node.expr)
@@ -31,7 +31,7 @@ class Sizes:
         if not tensor._has_symbolic_sizes_strides:
             return tuple(tensor.shape)
         sizes = [self.number(size) for size in tensor.shape]
-        return tuple([size if size >= 0 else self._symbol(size) for size in sizes])
+        return tuple([size if size >= 0 else self._symbols.named(size) for size in sizes])
 
     def fresh(self, recorded: Any, name: str) -> Any:
         """A value like no other, of the type that was recorded."""
@@ -61,9 +61,6 @@ class Sizes:
             return int(function(*sizes))
         return self._function(_KINDS[function], sizes) if function in _KINDS else None
 
-    def _symbol(self, key: Hashable) -> int:
-        return self._symbols.setdefault(key, symbol(len(self._symbols)))
-
     def _evaluated(self, expression: Any) -> int:
         if expression not in self._numbers:
             self._numbers[expression] = self._worked_out(expression)
@@ -76,21 +73,13 @@ class Sizes:
         is_power = kind == "Pow" and expression.exp.is_Integer and expression.exp > 0
         is_whole = not any(part.is_Number and not part.is_Integer for part in expression.args)
         if not (is_whole and (is_power or kind in ("Add", "Mul", *_KINDS.values()))):
-            return self._symbol(expression)
+            return self._symbols.named(expression)
         parts = [*map(self._evaluated, expression.args)]
         if kind in ("Add", "Mul"):
             return sum(parts) if kind == "Add" else math.prod(parts)
         return int(parts[0] ** parts[1]) if is_power else self._function(kind, parts)
 
     def _function(self, kind: str, sizes: Sequence[int]) -> int:
-        """A result that depends on a symbol is never taken for a static size."""
         if kind in ("Max", "Min"):
-            every = frozenset().union(*[self._extremes.get((kind, n), [n]) for n in sizes])
-            if max(map(abs, every)) < LARGEST_STATIC:
-                return max(every) if kind == "Max" else min(every)
-            self._extremes[kind, (found := self._symbol((kind, every)))] = every
-            return found
-        exact = divmod(*sizes)[kind == "Mod"]
-        is_static = max(map(abs, sizes)) < LARGEST_STATIC
-        is_quotient = kind == "FloorDiv" and (abs(exact) >= LARGEST_STATIC or not sizes[0] % sizes[1])
-        return exact if is_static or is_quotient else self._symbol((kind, *sizes))
+            return self._symbols.chosen(kind, sizes)
+        return self._symbols.divided(kind, *sizes)

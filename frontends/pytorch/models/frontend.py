@@ -112,7 +112,9 @@ class TorchFrontend:
                 old, new = self.exported or (annotated.module, new)
             else:
                 old, annotated = self._read_anew(model)
-            if not isinstance(new, ExportedProgram if old is not annotated.module else fx.GraphModule):
+            if not isinstance(
+                new, ExportedProgram if old is not annotated.module else fx.GraphModule
+            ):
                 kinds = f"{type(new).__name__}, and was not made of a {type(model).__name__}"
                 raise ModelError(f"the result's model is a {kinds}")
             record = self._written.record(self.exported and self.exported[0], new, claiming)

@@ -105,4 +105,6 @@ def _recorded(type: Type) -> Any:
     if type.items:
         return [*map(_recorded, type.items)]
     shape: Any = type.shape
-    return whole(Source("", Kind(schemas.TORCH_DTYPES[type.dtype], torch.device(type.device))), shape)
+    return whole(
+        Source("", Kind(schemas.TORCH_DTYPES[type.dtype], torch.device(type.device))), shape
+    )

@@ -25,7 +25,9 @@ _UNEQUAL: Any = object()
 
 
 class Case:
-    def __init__(self, outline: Outline, forms: Sequence[Form], rules: RuleSet, path: Path, rank: int) -> None:
+    def __init__(
+        self, outline: Outline, forms: Sequence[Form], rules: RuleSet, path: Path, rank: int
+    ) -> None:
         self.outline, self._forms = outline, forms
         self.dialect = SymbolicDialect(rules, path, rank)
         self.maker = InstanceMaker(outline, forms, self.dialect)

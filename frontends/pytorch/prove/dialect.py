@@ -61,7 +61,10 @@ class SymbolicDialect(TorchDialect):
             return self._with_flags(lambda: TorchDialect.build(self, name, args, kwargs, like))
         assert like is not None
         arguments = schemas.bind(self.parameters(like), args, kwargs) or {}
-        places = [[v is OPERAND for v in own.values()] for own in (like.params, split_operands(arguments)[0])]
+        places = [
+            [v is OPERAND for v in own.values()]
+            for own in (like.params, split_operands(arguments)[0])
+        ]
         if places[0] != places[1]:
             raise Unprovable("it gives an op of a family other kinds of argument")
         return self.call(name, target_of(like), arguments, like.notes)
@@ -101,7 +104,9 @@ class SymbolicDialect(TorchDialect):
             self._latest = _movements(name, arguments)
             dtype = self._moved_dtype(name, arguments)
             types = [Type(movement.shape, dtype, "cpu") for movement in self._latest]
-            return types[0] if str(op._schema.returns[0].type) == "Tensor" else Type(items=(*types,))
+            return (
+                types[0] if str(op._schema.returns[0].type) == "Tensor" else Type(items=(*types,))
+            )
         x = arguments.get("self")
         if isinstance(x, Value) and spelling.term_name(op) == "permute":
             return Type(_permuted_shape(name, x, arguments), x.dtype, "cpu")

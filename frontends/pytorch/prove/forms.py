@@ -70,13 +70,19 @@ def is_looked_into(pnode: PatternNode, query: Query) -> bool:
             aliases.update(names(part.pattern))
     calls = [part for part in parts if isinstance(part, Call) and aliases & {*names(part)}]
     functions = [*pnode.pattern.properties.values(), *[call.function for call in calls]]
-    return query.rule.reads_graph or any(
-        function in (op_name, has) or not str(function.__module__).startswith(_KNOWS_NO_OP)
-        for function in functions
-    ) or any(call.spelling == "{}[{}]" and names(call.args[0]) == [pnode.owner] for call in calls)
+    return (
+        query.rule.reads_graph
+        or any(
+            function in (op_name, has) or not str(function.__module__).startswith(_KNOWS_NO_OP)
+            for function in functions
+        )
+        or any(call.spelling == "{}[{}]" and names(call.args[0]) == [pnode.owner] for call in calls)
+    )
 
 
-def forms_of(pnode: PatternNode, query: Query, context: ProofContext, calls: TorchCalls) -> list[Form]:
+def forms_of(
+    pnode: PatternNode, query: Query, context: ProofContext, calls: TorchCalls
+) -> list[Form]:
     if pnode.pattern.step is not None:
         raise Unprovable("its pattern is a chain of `OpStep`s")
     is_split = any(pnode.owner in s.nested and s.pattern.op == ("getitem",) for s in query.pnodes)
@@ -116,7 +122,8 @@ def _forms(name: str, is_split: bool) -> Iterator[Form]:
         optional = [
             key
             for key, kind in schemas.kinds(op).items()
-            if kind == "Optional[Tensor]" or (kind == "Tensor" and takes_numbers(op) and key != "self")
+            if kind == "Optional[Tensor]"
+            or (kind == "Tensor" and takes_numbers(op) and key != "self")
         ]
         for count in range(len(optional) + 1 if is_several or not is_split else 0):
             for absent in itertools.combinations(optional, count):

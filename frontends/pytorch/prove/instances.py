@@ -219,7 +219,9 @@ class InstanceMaker:
             return None if may_skip and self._path.choose(2) else self.arguments.tensor()
 
         found = self._bound(part, make)
-        if not (isinstance(found, Value) and not found.type.items) and not (may_skip and found is None):
+        if not (isinstance(found, Value) and not found.type.items) and not (
+            may_skip and found is None
+        ):
             raise Impossible
         return found
 

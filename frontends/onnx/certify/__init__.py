@@ -1,0 +1,72 @@
+"""ONNX models for the checker. It reads both as they stand, and runs neither."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from rewrite_engine.checker.certificate import Certificate, Claims
+from rewrite_engine.checker.comparison import Comparison
+from rewrite_engine.checker.ledger import Ledger
+from rewrite_engine.checker.symbols import Symbols
+from rewrite_engine.checker.tensors import permuted
+from rewrite_engine.errors import VerificationError
+
+from ..shapes.analysis import Analysis
+from ..shapes.inference import Inference
+from .reading import Reading
+from .sizes import Sizes
+from .weights import Recipe, Weights
+
+_Orders = Mapping[int, tuple[int, ...]]
+
+
+@dataclass
+class Record:
+    """What the engine says of a model that it wrote."""
+
+    claims: Claims
+    recipes: Sequence[Recipe]
+    input_orders: _Orders = field(default_factory=dict)
+    output_orders: _Orders = field(default_factory=dict)
+
+
+def certify(old: ir.Model, new: ir.Model, record: Record, inference: Inference) -> Certificate:
+    if _interface(old) != _interface(new):
+        raise VerificationError("the result has other inputs, outputs, opsets or functions")
+    certificate, ledger = Certificate(), Ledger()
+    sizes, weights = Sizes(Symbols(), inference.symbols), Weights(record.recipes, certificate)
+    before, after = (
+        Reading(Analysis(model, {}, inference), ledger, sizes, weights) for model in (old, new)
+    )
+    comparison = after.comparison = Comparison(before.side, after.side, record.claims, certificate)
+    called = [name for name, f in old.functions.items() if f.graph in before.analysis.opsets]
+    for name in called:
+        if new.functions[name].graph not in after.analysis.opsets:
+            raise VerificationError(f"the result never calls the function `{name[1]}`")
+    pairs = [(old.functions[name].graph, new.functions[name].graph) for name in called]
+    for was, now in [(old.graph, new.graph), *pairs]:
+        orders = (record.input_orders, record.output_orders) if was is old.graph else ({}, {})
+        inputs = [before.given(value) for value in was.inputs]
+        expected = before.read(was, inputs)
+        found = after.read(now, _reordered(inputs, orders[0]))
+        each = zip(now.outputs, found, was.outputs, _reordered(expected, orders[1]), strict=True)
+        for value, *rest in each:
+            comparison.require(f"output `{value.name}`", value, *rest)
+    certificate.placements = comparison.placements
+    return certificate
+
+
+def _reordered(values: Sequence[Any], orders: _Orders) -> list[Any]:
+    return [permuted(x, orders[i]) if i in orders else x for i, x in enumerate(values)]
+
+
+def _interface(model: ir.Model) -> Any:
+    graph = model.graph
+    functions = {
+        name: (len(f.inputs), len(f.outputs), dict(f.opset_imports), repr([*f.attributes.values()]))
+        for name, f in model.functions.items()
+    }
+    ends = [[(v.name, v.dtype) for v in own] for own in (graph.inputs, graph.outputs)]
+    return ends, dict(model.opset_imports), functions

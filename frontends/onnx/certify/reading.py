@@ -1,0 +1,150 @@
+"""The value of each tensor of an ONNX model, in terms of the calls that the ledger has."""
+
+import contextlib
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from rewrite_engine.checker.comparison import Comparison, Side
+from rewrite_engine.checker.forms import Form
+from rewrite_engine.checker.ledger import Ledger
+from rewrite_engine.checker.meanings import MISFITS
+from rewrite_engine.checker.tensors import Tensor
+
+from ..graphs import bodies, is_pure
+from ..ops import spelling
+from ..shapes.analysis import Analysis
+from ..shapes.inference import schema_of
+from ..tensors import constant_of
+from .meanings import MEANINGS, Call, Computed
+from .sizes import Sizes
+from .weights import Weights
+
+_GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+
+
+class Reading:
+    def __init__(self, analysis: Analysis, ledger: Ledger, sizes: Sizes, weights: Weights) -> None:
+        self.analysis, self.facts = analysis, analysis.facts
+        self.ledger, self.sizes, self.weights = ledger, sizes, weights
+        self.values: dict[ir.Value, Tensor] = {}
+        self.side = Side(self.values, _read_for)
+        self.comparison: Comparison | None = None
+        """Only the result has one."""
+
+    def given(self, value: ir.Value) -> Tensor:
+        return self.sizes.fresh(self.facts[value], value.name or "")
+
+    def read(self, graph: ir.Graph, inputs: Sequence[Tensor], depth: int = 0) -> list[Tensor]:
+        """Gives the graph's outputs."""
+        for value, x in zip(graph.inputs, inputs, strict=True):
+            self._set(value, x)
+        for value in graph.initializers.values():
+            if not value.is_graph_input() and value.const_value is not None:
+                self._set(value, self._stored(value, value.const_value))
+        for node in graph:
+            results = self._results(node, self.analysis.opsets[graph], depth)
+            for value, x in zip(node.outputs, results, strict=False):
+                self._set(value, x)
+        return [self.values[value] for value in graph.outputs]
+
+    def _set(self, value: ir.Value, x: Tensor) -> None:
+        self.values[value] = x
+        if self.comparison and self.comparison.may_trust:
+            self.values[value] = self.comparison.settled(value)
+        self.sizes.identify(self.facts[value], self.values[value])
+
+    def _stored(self, value: ir.Value, tensor: ir.TensorProtocol) -> Tensor:
+        weight = self.weights.find if self.comparison else self.weights.add
+        return weight(value.name or "", tensor, self.facts[value])
+
+    def _results(self, node: ir.Node, opset: int, depth: int) -> Sequence[Tensor]:
+        is_onnx = not node.domain and node.op_identifier() not in self.analysis.model.functions
+        if is_onnx and schema_of(node.op_type, opset):
+            if (known := self._constant(node)) is not None:
+                return [known]
+            with contextlib.suppress(spelling.Unspelled, *MISFITS):
+                if (meant := self._meant(node, opset)) is not None:
+                    return meant
+        return self._opaque(node, depth)
+
+    def _constant(self, node: ir.Node) -> Tensor | None:
+        """What a node gives that is stored in it, or that follows from shapes alone."""
+        value, attributes = node.outputs[0], node.attributes
+        if node.op_type == "Constant" and not any(a.is_ref() for a in attributes.values()):
+            return self._stored(value, constant_of(attributes))
+        fact, name = self.facts[value], value.name or ""
+        if not fact.is_measured or fact.content is None or None in (items := fact.items or []):
+            return None
+        if fact.is_static:
+            return self._stored(value, ir.Tensor(fact.content))
+        return self.weights.listed(name, fact.dtype, self.sizes.plain(items), fact.content.shape)
+
+    def _meant(self, node: ir.Node, opset: int) -> Sequence[Tensor] | None:
+        operands = [self.values[value] for value in node.inputs if value is not None]
+        if node.op_type not in MEANINGS or any(x.source.kind is None for x in operands):
+            return None
+        if any(a.is_ref() for a in node.attributes.values()):
+            return None
+        call = Call(node, opset, self.facts, self.values, self.sizes, self.ledger)
+        if not isinstance(found := MEANINGS[node.op_type](call), Computed):
+            return found
+        facts = [self.facts[value] for value in node.outputs if value.name]
+        if any(fact.shape is None for fact in facts):
+            return None
+        return self._called(node, *found)
+
+    def _opaque(self, node: ir.Node, depth: int) -> Sequence[Tensor]:
+        operands = [self.values[value] for value in node.inputs if value is not None]
+        attributes = [
+            ir.serde.serialize_reference_attribute(a)
+            if a.is_ref()
+            else ir.serde.serialize_attribute(a)
+            for _, a in sorted(node.attributes.items())
+            if a.is_ref() or a.type not in _GRAPHS
+        ]
+        key: list[Any] = [*node.op_identifier(), [value is None for value in node.inputs]]
+        key += [attribute.SerializeToString() for attribute in attributes]
+        if bodies(node):
+            key += [name for name, a in node.attributes.items() if a.type in _GRAPHS]
+            operands += [
+                y
+                for number, body in enumerate(bodies(node))
+                for y in self.read(
+                    body, self._bound(body, (key, number, depth), operands), depth + 1
+                )
+            ]
+        elif not is_pure(node):
+            key.append(node.outputs[0].name if node.outputs else node.name)  # Each draws its own.
+        # Before opset 14, the number of its results says whether a batch norm trains.
+        key += [len(node.outputs)] * (node.op_type in ("Split", "BatchNormalization"))
+        return self._called(node, Form(repr(key), [None] * len(operands)), operands)
+
+    def _bound(self, body: ir.Graph, key: Any, operands: Sequence[Tensor]) -> list[Tensor]:
+        """A body's inputs in any one round."""
+        shapes = [self.facts[value].shape or () for value in body.inputs]
+        static = [[n if type(n) is int else None for n in shape] for shape in shapes]
+        name: Hashable = repr((key, static))
+        form = Form(name, [None] * len(operands))
+        return [*self.ledger.results(form, [*operands], lambda: [*map(self.given, body.inputs)])]
+
+    def _called(self, node: ir.Node, form: Form, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        def fresh() -> list[Tensor]:
+            for value in node.outputs if self.comparison else ():
+                assert self.comparison
+                self.comparison.note_unmatched(value)
+            return [*map(self.given, node.outputs)]
+
+        results = [*self.ledger.results(form, operands, fresh)]
+        if len(results) < len(node.outputs):
+            # An earlier call left out optional results.
+            form.key += f" with {len(node.outputs)} results"
+            results += self.ledger.results(form, operands, fresh)[len(results) :]
+        return results
+
+
+def _read_for(value: ir.Value) -> list[ir.Value]:
+    if (node := value.producer()) is None:
+        return []
+    return [*filter(None, node.inputs), *[y for body in bodies(node) for y in body.outputs]]

@@ -1,0 +1,46 @@
+"""Sizes that only run time knows, as integers."""
+
+import itertools
+from collections.abc import Hashable, Sequence
+
+LARGEST_STATIC = 1 << 63
+_PRIMES: list[int] = []
+
+
+def primes() -> list[int]:
+    """Those that stand for some symbol."""
+    return _PRIMES[:]
+
+
+def _prime(number: int) -> int:
+    while len(_PRIMES) <= number:
+        start = pow(3, 1000 + (known := len(_PRIMES)), 1 << 80) | 1 << 80 | 1
+        prime = next(n for n in itertools.count(start, 2) if pow(2, n - 1, n) == 1)
+        _PRIMES[known : known + 1] = [prime]
+    return _PRIMES[number]
+
+
+class Symbols:
+    """Each is a prime far above any real size, so that only equal polynomials give one number."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._choices: dict[tuple[str, int], frozenset[int]] = {}
+
+    def named(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, _prime(len(self._numbers)))
+
+    def chosen(self, kind: str, sizes: Sequence[int]) -> int:
+        """The `Min`, the `Max` or the `Broadcast` of sizes."""
+        every = frozenset().union(*[self._choices.get((kind, n), [n]) for n in sizes])
+        if len(every) == 1 or max(map(abs, every)) < LARGEST_STATIC:
+            return min(every) if kind == "Min" else max(every)
+        self._choices[kind, (found := self.named((kind, every)))] = every
+        return found
+
+    def divided(self, kind: str, a: int, b: int) -> int:
+        """`FloorDiv` or `Mod`. A result that depends on a symbol is never taken for a static size."""
+        exact = divmod(a, b)[kind == "Mod"]
+        is_static = max(abs(a), abs(b)) < LARGEST_STATIC
+        is_quotient = kind == "FloorDiv" and (abs(exact) >= LARGEST_STATIC or not a % b)
+        return exact if is_static or is_quotient else self.named((kind, a, b))
