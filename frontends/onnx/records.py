@@ -25,6 +25,12 @@ class Written:
             part: {i: v.name for i, v in enumerate(part.emitted) if isinstance(v, ir.Value)}
             for part in parts
         }
+        self.former_names = {
+            (part.source.name, value.name): name
+            for part in parts
+            for value, name in zip(part.lowered.sources, part.lowered.names, strict=True)
+            if value.name != name and isinstance(value, ir.Value) and value.graph is part.source
+        }
 
     def record(self, model: ir.Model, claiming: Claiming) -> Record:
         each = [
@@ -43,7 +49,7 @@ class Written:
             for index, name in own.items()
             if index in part.folding.folded
         ]
-        return Record(claims, recipes)
+        return Record(claims, recipes, self.former_names)
 
     def _edited(self, model: ir.Model) -> list[str]:
         return [name for line in set(_lines(model)) - self.lines for name in line[0]]

@@ -35,7 +35,8 @@ class TrustedStep:
     reason: str
 
     def __str__(self) -> str:
-        return f"{', '.join(self.nodes)}: {self.reason} ({', '.join(self.rules)})"
+        rules = f" ({', '.join(self.rules)})" * bool(self.rules)
+        return f"{', '.join(self.nodes)}: {self.reason}{rules}"
 
 
 class Placement(NamedTuple):

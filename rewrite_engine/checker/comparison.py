@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rewrite_engine.checker.certificate import Certificate, Claims, Placement, TrustedStep
+from rewrite_engine.checker.ledger import Ledger
 from rewrite_engine.checker.pieces import same
 from rewrite_engine.checker.tensors import Tensor
 from rewrite_engine.errors import VerificationError
 
 _NAMED = 8
+_SQUARE = "it follows a product of a tensor with itself, whose symmetry the checker does not know"
 Node = Any
 """Of any IR. It has a `name`."""
 
@@ -33,17 +35,24 @@ def alike(a: Any, b: Any) -> bool:
 
 
 class Comparison:
-    def __init__(self, old: Side, new: Side, claims: Claims, certificate: Certificate) -> None:
+    def __init__(
+        self, old: Side, new: Side, claims: Claims, certificate: Certificate, ledger: Ledger
+    ) -> None:
         """`new` fills as its graph is read."""
+        self._squares = ledger.squares
         self.old, self.new, self.claims, self.certificate = old, new, claims, certificate
         self.unmatched: dict[Node, str] = {}
         """New calls that are no old one, each with why that may be no fault; or else with ""."""
-        self.may_trust = bool(claims.trusted or claims.gone)
+        self._has_excuse = bool(claims.trusted or claims.gone)
         self._gone = dict(claims.gone)
+
+    @property
+    def may_trust(self) -> bool:
+        return self._has_excuse or bool(self._squares)
 
     def note_unmatched(self, node: Node, excuse: str = "") -> None:
         self.unmatched[node] = excuse
-        self.may_trust |= bool(excuse) and node.name in self.claims.built
+        self._has_excuse |= bool(excuse) and node.name in self.claims.built
 
     def settled(self, node: Node) -> Any:
         """The value of a node that was just read, or the one that it is trusted to have."""
@@ -93,7 +102,9 @@ class Comparison:
         for n in () if rules else region:
             if self.unmatched.get(n) and n.name in self.claims.built:
                 reason, rules = self.unmatched[n], list(self.claims.built[n.name])
-        if not rules:
+        if not rules and self._follows_square(old):
+            reason, rules = _SQUARE, [r for n in region for r in self.claims.built.get(n.name, ())]
+        elif not rules:
             return False
         names = tuple([n.name for n in region[::-1] if n is node or [*self.new.reads(n)]])
         step = TrustedStep(names, tuple(dict.fromkeys(filter(None, rules))), reason)
@@ -102,6 +113,11 @@ class Comparison:
             # If it was another old node, then that one's readers now read this value too.
             self._gone.setdefault(value.source.name, step.rules)
         return True
+
+    def _follows_square(self, old: Node) -> bool:
+        before = _upstream(old, self.old, lambda _: False) if self._squares else []
+        values = [self.old.values[node] for node in before]
+        return any(type(x) is Tensor and x.source in self._squares for x in values)
 
     def _blame(self, last: Node) -> str:
         if last is None:

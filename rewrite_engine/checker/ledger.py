@@ -21,6 +21,8 @@ class Ledger:
     def __init__(self) -> None:
         self._calls: dict[Hashable, list[_Call]] = {}
         self._makers: dict[Source, _Call] = {}
+        self.squares: set[Source] = set()
+        """Products of a tensor with itself. One may be its own transpose, which no map shows."""
         self._maps: dict[Hashable, list[Any]] = {}
         """How the results follow, for each two calls' maps. A network repeats its blocks."""
 
@@ -45,6 +47,8 @@ class Ledger:
         calls.append(call := _Call(form, operands, results))
         if results and type(results[0]) is Tensor:
             self._makers[results[0].source] = call
+            if form.commutes and form.mixed and firsts[0] == firsts[1]:
+                self.squares.add(results[0].source)
         return results
 
     def maker(self, source: Source, key: str) -> Sequence[Tensor] | None:

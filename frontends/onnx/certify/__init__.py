@@ -15,7 +15,7 @@ from rewrite_engine.errors import VerificationError
 
 from ..shapes.analysis import Analysis
 from ..shapes.inference import Inference
-from .reading import Reading
+from .reading import Names, Reading
 from .sizes import Sizes
 from .weights import Recipe, Weights
 
@@ -28,6 +28,7 @@ class Record:
 
     claims: Claims
     recipes: Sequence[Recipe]
+    former_names: Names
     input_orders: _Orders = field(default_factory=dict)
     output_orders: _Orders = field(default_factory=dict)
 
@@ -40,7 +41,9 @@ def certify(old: ir.Model, new: ir.Model, record: Record, inference: Inference) 
     before, after = (
         Reading(Analysis(model, {}, inference), ledger, sizes, weights) for model in (old, new)
     )
-    comparison = after.comparison = Comparison(before.side, after.side, record.claims, certificate)
+    comparison = Comparison(before.side, after.side, record.claims, certificate, ledger)
+    after.comparison = comparison
+    after.former_names = record.former_names
     called = [name for name, f in old.functions.items() if f.graph in before.analysis.opsets]
     for name in called:
         if new.functions[name].graph not in after.analysis.opsets:

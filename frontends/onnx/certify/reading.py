@@ -1,7 +1,7 @@
 """The value of each tensor of an ONNX model, in terms of the calls that the ledger has."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -21,6 +21,8 @@ from .meanings import MEANINGS, Call, Computed
 from .sizes import Sizes
 from .weights import Weights
 
+Names = Mapping[tuple[str | None, str | None], str]
+"""By the names of a graph and of a value in it."""
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -32,6 +34,8 @@ class Reading:
         self.side = Side(self.values, _read_for)
         self.comparison: Comparison | None = None
         """Only the result has one."""
+        self.former_names: Names = {}
+        self._draws: set[Hashable] = set()
 
     def given(self, value: ir.Value) -> Tensor:
         return self.sizes.fresh(self.facts[value], value.name or "")
@@ -116,10 +120,18 @@ class Reading:
                 )
             ]
         elif not is_pure(node):
-            key.append(node.outputs[0].name if node.outputs else node.name)  # Each draws its own.
+            key.append(self._draw(node))
         # Before opset 14, the number of its results says whether a batch norm trains.
         key += [len(node.outputs)] * (node.op_type in ("Split", "BatchNormalization"))
         return self._called(node, Form(repr(key), [None] * len(operands)), operands)
+
+    def _draw(self, node: ir.Node) -> Hashable:
+        """Tells apart calls that may give other results for the same operands."""
+        graph, name = node.graph, node.outputs[0].name if node.outputs else node.name
+        name = self.former_names.get((graph.name if graph is not None else None, name), name)
+        is_repeated = (graph, name) in self._draws
+        self._draws.add((graph, name))
+        return name, is_repeated and len(self.values)
 
     def _bound(self, body: ir.Graph, key: Any, operands: Sequence[Tensor]) -> list[Tensor]:
         """A body's inputs in any one round."""

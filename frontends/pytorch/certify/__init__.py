@@ -107,7 +107,8 @@ class _Check:
             graph = self._run(annotated)
         self.old = Reading(shared, annotated, is_old=True)
         self.new = Reading(shared, graph, was_run=was_run)
-        self.comparison = Comparison(self.old.side, self.new.side, record.claims, certificate)
+        sides = self.old.side, self.new.side
+        self.comparison = Comparison(*sides, record.claims, certificate, shared.ledger)
         self.new.comparison = self.comparison
         self.weights = Weights(shared, certificate, record.recipes)
 
