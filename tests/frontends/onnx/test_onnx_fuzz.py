@@ -10,7 +10,7 @@ import pytest
 from fuzzing.onnx_graphs import drawn_model
 from onnx_models import assert_close, feed_for, interface, is_valid, parsed, session
 
-from rewrite_engine import Limits, optimize
+from rewrite_engine import Limits, certify, optimize
 from rewrite_engine.frontends.onnx.ops import spelling
 from rewrite_engine.frontends.onnx.shapes.analysis import Analysis
 from rewrite_engine.rules.core import moves
@@ -47,6 +47,7 @@ def try_case(number):
         old, new = session(model), session(result.model)
         for feed in feeds:
             assert_close(new.run(None, feed), old.run(None, feed))
+        assert all("with itself" in step.reason for step in certify(model, result).trusted)
     except Exception as error:
         error.add_note(f"case {number} with {options}:\n{onnx.printer.to_text(model)}")
         raise

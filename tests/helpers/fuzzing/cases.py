@@ -11,7 +11,7 @@ from fuzzing import checks, routes
 from fuzzing.generator import Generator, has_effect
 from fuzzing.programs import DYNAMIC, ROUNDED, Program, Step
 from fuzzing.recipes import RECIPES
-from rewrite_engine import Limits, ModelError, optimize
+from rewrite_engine import Limits, ModelError, certify, optimize
 
 RULE_SETS = [
     ["layout"],
@@ -118,7 +118,11 @@ def try_case(case):
         raise
     report = result.report
     assert report.after.cost <= report.before.cost * (1 + 1e-9), "the cost rose"
-    _compare(case, model, original, result, before)
+    try:
+        _certify(case, model, result)
+    finally:
+        # A run tells more of a wrong result, but may write to weights that the checker compares.
+        _compare(case, model, original, result, before)
     if case.program.trains and case.route not in ("traced", "edge"):
         _compare_training(case)
     if case.route in ("nested", "core") and not result.input_orders and not result.output_orders:
@@ -129,6 +133,13 @@ def try_case(case):
     is_freed = result.input_orders or result.output_orders
     if case.repeats and is_changed and not is_freed:
         _check_second_run(case, result, examples)
+
+
+def _certify(case, model, result):
+    """Only the steps of rules that change the arithmetic, or its kernels, may be trusted."""
+    for step in certify(model, result).trusted:
+        is_due = {"fusion", "kernels"} & {*case.options["rules"]} or "with itself" in step.reason
+        assert is_due, f"a step was trusted: {step}"
 
 
 def _compare(case, model, original, result, before):
