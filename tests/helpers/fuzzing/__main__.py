@@ -1,0 +1,40 @@
+"""A long run that goes on after a failure, and counts: `python -m fuzzing SEED COUNT [ROUTE]`."""
+
+import logging
+import random
+import sys
+import traceback
+import warnings
+from collections import Counter
+
+import torch
+
+from fuzzing import routes
+from fuzzing.cases import Untraceable, new_case, try_case
+
+
+def main(seed, count, only=None):
+    shares = {getattr(routes, only): 1} if only else routes.SHARES
+    outcomes = Counter()
+    for number in range(int(count)):
+        chance = random.Random(f"{seed} {number}")
+        (route,) = chance.choices([*shares], [*shares.values()])
+        case = new_case(chance.randrange, route)
+        try:
+            try_case(case)
+            outcomes["passed"] += 1
+        except Untraceable:
+            outcomes["refused by torch"] += 1
+        except Exception:
+            outcomes["failed"] += 1
+            print(f"program {number} of seed {seed}: {case}\n{traceback.format_exc()}")
+        if (number + 1) % 1000 == 0 or number + 1 == int(count):
+            print(f"seed {seed}: {dict(outcomes)}", flush=True)
+    return bool(outcomes["failed"])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    sys.exit(main(*sys.argv[1:]))
