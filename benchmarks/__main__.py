@@ -164,6 +164,38 @@ def onnx(
     raise typer.Exit(0 if onnx.main(names, seconds, out) else 1)
 
 
+@app.command()
+def certificates(
+    suite: Suites = None,
+    model: Models = None,
+    mutations: Annotated[int, typer.Option(min=0, help="How many, for each IR.")] = 1000,
+    jobs: Jobs = 1,
+    out: Out = _RESULTS / "certificates.json",
+) -> None:
+    """What certifying costs, and whether it catches wrong results. `-s all` adds ONNX and Llama."""
+    prefer_peer_release()
+    settle()
+    from benchmarks.suites import certificates, permutes
+
+    with _usage_errors():
+        rows = permutes.select_rows(_split(suite), _split(model))
+    entries = certificates.entries(rows, "all" in _split(suite))
+    raise typer.Exit(0 if certificates.main(entries, mutations, out, jobs) else 1)
+
+
+@app.command()
+def proofs(
+    cases: Annotated[int, typer.Option(min=1, help="For each rule.")] = 20_000,
+    jobs: Jobs = 1,
+    out: Out = _RESULTS / "proofs.json",
+) -> None:
+    """The built-in rules that are proved, and wrong rules that must not be."""
+    settle()
+    from benchmarks.suites import proofs
+
+    raise typer.Exit(0 if proofs.main(cases, out, jobs) else 1)
+
+
 @app.command("models")
 def list_models(suite: Suites = None) -> None:
     """List the rows of each suite."""

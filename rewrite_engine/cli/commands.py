@@ -72,6 +72,9 @@ def optimize(
     verify: Annotated[
         bool, typer.Option("--verify", help="Run both models, and fail if they differ.")
     ] = False,
+    certify: Annotated[
+        bool, typer.Option("--certify", help="Check the result without running it, or fail.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     report: Annotated[
         Path | None, typer.Option(metavar="OUT.html", help="Write the report as a web page.")
@@ -135,6 +138,7 @@ def optimize(
                 limits=limits,
                 fold_constants=not no_fold_constants,
                 verify=verify,
+                certify=certify,
             )
         step(f"Writing {output}")
         contents = dict(source.files(result.model, output))

@@ -94,7 +94,7 @@ def _targets(model: Any) -> dict[str, str]:
 
 
 def _call(node: Node, operands: list[fx.Node]) -> tuple[Any, Any, Any]:
-    if node.op.name == "view":
+    if node.op.name in ("view", "free_output"):
         return torch.ops.aten.reshape.default, (operands[0], node.type.shape), {}
     if node.op.name == "getitem":
         return operator.getitem, (operands[0], node.op.params["index"]), {}

@@ -18,17 +18,15 @@ from rewrite_engine.report.verdicts import Proof, Verdict
 from ...checking.instances import Instance
 from ..check import RuleChecker, quietly
 from ..check.judging import Problem, Sides
-from .arguments import FEWEST_ATOMS, longest_list
+from .arguments import longest_list
 from .cases import Case, answers_to, fitted, roots_of
 from .forms import Form, ProofContext, forms_of
 from .instances import Outline, matches
 from .replay import Replay
 
 _HIGHEST_RANK = Limits().rank
-_LEAST_RANK = 2
-"""Below this, what has been shown is not called a proof."""
-_OVERDRAFT = 5
-"""Up to that rank, a rule may take so many times its cases."""
+_LEAST_RANK = 4
+"""That of a batch of images. Below it, what has been shown is not called a proof."""
 _MOST_KINDS = 2000
 _MOST_DOUBTS = 12
 """That torch does not confirm. One is enough to end the proof, but a later one may be real."""
@@ -105,54 +103,56 @@ class _Attempt:
         kinds = list(itertools.islice(self._kinds(), _MOST_KINDS + 1))
         if len(kinds) > _MOST_KINDS:
             raise Unprovable("it matches too many kinds of call")
-        for _ in range(_LEAST_RANK + 1):
-            if not all(self._next_rank(kind, _OVERDRAFT * self._budget) for kind in kinds):
-                raise Unprovable(f"it has over {self._paths - 1:,} cases up to rank {_LEAST_RANK}")
-        limit = max(self._budget, self._paths)
-        while unfinished := [kind for kind in kinds if len(kind.counts) <= _HIGHEST_RANK]:
-            kind = min(unfinished, key=lambda kind: kind.estimate)
-            if self._paths + kind.estimate > limit or not self._next_rank(kind, 2 * limit):
-                break
-        cases = sum([sum(kind.counts) for kind in kinds])
-        self._probe(kinds)
+        rank = self._highest_rank(kinds)
+        self._probe(kinds, rank)
         if self._doubts:
             raise Unprovable(self._doubts[0])
-        ranks = [len(kind.counts) - 1 for kind in kinds]
+        if rank < _LEAST_RANK:
+            shown = f"no fault up to rank {rank}, but " * (rank >= 0)
+            raise Unprovable(f"{shown}rank {rank + 1} takes more than {self._budget:,} cases")
         if not self._witnesses or not any(kind.answers for kind in kinds):
-            raise Unprovable(f"no instance of it was found up to rank {min(ranks, default=0)}")
-        bounds = [f"lists have up to {longest_list(min(ranks))} items"] * self._has_lists
-        atoms = max(min(ranks), FEWEST_ATOMS)
-        bounds += [f"index maps have up to {atoms} atoms"] * self._has_index_maps
-        return Proof(min(ranks), cases, (*bounds, *sorted(self._assumed)))
+            raise Unprovable(f"no instance of it was found up to rank {rank}")
+        cases = sum([sum(kind.counts[: rank + 1]) for kind in kinds])
+        bounds = [f"lists have up to {longest_list(rank)} items"] * self._has_lists
+        bounds += [f"index maps have up to {rank} atoms"] * self._has_index_maps
+        return Proof(rank, cases, (*bounds, *sorted(self._assumed)))
 
     def _kinds(self) -> Iterator[_Kind]:
         context = ProofContext(self._prover.rules, self._prover.dialect)
         for rule in self._rules:
-            if rule.reads_graph or getattr(rule, "compares_tensors", False):
+            if rule.reads_graph:
                 raise Unprovable("it looks at the graph around what it matches")
             for query in compile_rule(rule, has_views=False):
                 outline = Outline(query)
                 each = [forms_of(p, query, context, self._prover.calls) for p in outline.pnodes]
                 yield from (_Kind(outline, forms) for forms in itertools.product(*each))
 
-    def _next_rank(self, kind: _Kind, limit: int) -> bool:
-        count = answers = 0
-        for count, path in enumerate(all_paths(), 1):
-            self._paths += 1
-            if self._paths > limit:
+    def _highest_rank(self, kinds: Sequence[_Kind]) -> int:
+        """Goes through one rank after the other, and gives the last that the cases sufficed for."""
+        for rank in range(_HIGHEST_RANK + 1):
+            estimate = sum([kind.estimate for kind in kinds])
+            is_hopeless = rank > _LEAST_RANK and self._paths + estimate > self._budget
+            if is_hopeless or not all(map(self._next_rank, kinds)):
+                return rank - 1
+        return _HIGHEST_RANK
+
+    def _next_rank(self, kind: _Kind) -> bool:
+        start, answers = self._paths, 0
+        for path in all_paths():
+            if self._paths == self._budget:
                 return False
+            self._paths += 1
             answers += self._run(kind, path, len(kind.counts), answers)
-        kind.counts.append(count)
+        kind.counts.append(self._paths - start)
         kind.answers += answers
         return True
 
-    def _probe(self, kinds: Sequence[_Kind]) -> None:
+    def _probe(self, kinds: Sequence[_Kind], done: int) -> None:
         """Random paths of the higher ranks prove nothing, but may find a fault."""
         random = Random(f"{self._prover.seed} {self._rules[0].name}")
-        for rank in range(_HIGHEST_RANK + 1):
-            left = [kind for kind in kinds if len(kind.counts) <= rank]
-            for _ in range(int(self._budget * _SHARE_OF_PROBES) * bool(left)):
-                self._run(random.choice(left), Path([], random), rank, -1)
+        for rank in range(done + 1, _HIGHEST_RANK + 1) if kinds else ():
+            for _ in range(int(self._budget * _SHARE_OF_PROBES)):
+                self._run(random.choice(kinds), Path([], random), rank, -1)
 
     def _run(self, kind: _Kind, path: Path, rank: int, earlier_answers: int) -> int:
         case = Case(kind.outline, kind.forms, self._prover.rules, path, rank)
