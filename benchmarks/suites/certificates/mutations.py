@@ -107,7 +107,8 @@ class TorchKind:
 
         def reshaped(name: str, model: fx.GraphModule) -> None:
             folded = model.get_parameter(name)
-            folded.data = old.get_parameter(name.partition("_folded")[0]).data.view(folded.shape)
+            source = old.get_parameter(name.partition("_folded")[0].replace("_", "."))
+            folded.data = source.data.view(folded.shape)
 
         for node in new.graph.nodes:
             edit = partial(partial, with_arguments, node.name)

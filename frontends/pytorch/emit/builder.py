@@ -292,30 +292,36 @@ class Builder:
             return self.permute(node, tuple(range(len(type.shape))))
         return self.term(unary_op("view", "size", type.shape), [node], type, None)
 
-    def contiguous(self, node: fx.Node, old: fx.Node) -> fx.Node:
-        """The same values, contiguous whichever strides the inputs have."""
+    def contiguous(self, node: fx.Node, old: fx.Node, is_output: bool = False) -> fx.Node:
+        """The same values, contiguous whichever strides the inputs have.
+
+        Readers share one copy. An output, which the caller may write, only with those of `old`.
+        """
         if self.is_edge or self.strides.is_contiguous(node):
             return node
-        if node not in self._contiguous:
-            if self.style is Style.CORE:
-                new = self.copy(node, old)
-            else:
-                new = self.call(aten.contiguous.default, {"self": node}, self.type_of(node))
-            self._contiguous[node], self.put_back[new] = new, old
-        return self._contiguous[node]
+        if (known := self._contiguous.get(node)) and not (
+            is_output and self.put_back[known] is not old
+        ):
+            return known
+        if self.style is Style.CORE:
+            new = self.copy(node, old)
+        else:
+            new = self.call(aten.contiguous.default, {"self": node}, self.type_of(node))
+        self._contiguous[node], self.put_back[new] = new, old
+        return new
 
     def permute(self, node: fx.Node, dims: tuple[int, ...]) -> fx.Node:
         type = self.type_of(node)
         shape = tuple([type.shape[axis] for axis in dims])
         return self.call(aten.permute.default, {"self": node, "dims": dims}, type.with_shape(shape))
 
-    def restrided(self, node: fx.Node, old: fx.Node) -> fx.Node:
+    def restrided(self, node: fx.Node, old: fx.Node, is_output: bool = False) -> fx.Node:
         """The same values with an old node's traced strides, as far as a copy can have them."""
         wanted = self.lowered.annotated.values[old]
         if self.strides[node].is_fixed and fakes.same_layout(self.values[node], wanted):
             return node
         if fakes.is_contiguous(wanted):
-            return self.contiguous(node, old)
+            return self.contiguous(node, old, is_output)
         if (node, old) not in self._restrided:
             self._restrided[node, old] = self._strided_copy(node, old, wanted)
         return self._restrided[node, old]

@@ -49,6 +49,8 @@ def _need_of(op: OpOverload, context: Context) -> Need:
     if only_looks or plain in spelling.RESPELLED or name == "copy_" or natures.functional_form(op):
         return Need.ANY
     names = context.names_of(Op(name, {}, variant))
+    if "needs_contiguous" in names:
+        return Need.CONTIGUOUS
     return Need.UNKNOWN if names.isdisjoint([DESCRIBED, "takes_any_strides"]) else Need.ANY
 
 

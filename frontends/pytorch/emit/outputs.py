@@ -170,7 +170,7 @@ class _Outputs:
     def _with_strides(self, slot: int, new: fx.Node) -> fx.Node:
         builder, old = self.builder, self.olds[slot]
         if slot in self.boundary.free_outputs:
-            return builder.contiguous(new, old)
+            return builder.contiguous(new, old, is_output=True)
         if builder.is_edge or builder.is_as_before(new, old):
             return new
         # A view of an input has the same elements as before, and so the same strides.
@@ -183,14 +183,14 @@ class _Outputs:
             if is_known and fakes.same_layout(value, old_value):
                 return new
             if builder.type_of(new).dtype:
-                return builder.restrided(new, old)
+                return builder.restrided(new, old, is_output=True)
             builder.object(_STRIDES, builder.lowered.strides.upstream(old))
             return new
         if fakes.is_contiguous(old_value) or not facts.is_known:
             is_for_any_input = facts.is_fixed or builder.lowered.annotated.sizes_are_guessed
             is_for_any_input |= self._comes_of_a_copy(old)
             is_enough = not is_for_any_input and is_known and fakes.is_contiguous(value)
-            return new if is_enough else builder.contiguous(new, old)
+            return new if is_enough else builder.contiguous(new, old, is_output=True)
         # An expanded tensor cannot be written to.
         is_expanded = fakes.is_expanded(value) and not fakes.is_expanded(old_value)
         return builder.copy(new, old) if is_expanded else new

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.ao.quantization.fx._decomposed
 from optimizing import Function, calls, checked, export, weight
 from torch import fx, nn
 from torch.testing import assert_close
@@ -194,3 +195,16 @@ def test_outputs_that_share_memory_only_at_size_one_still_do():
 
     whole, again = traced(function, x := torch.ones(1, 3, 4))(x)
     assert whole.data_ptr() == again.data_ptr()
+
+
+def test_an_output_does_not_share_the_copy_that_another_outputs_view_needs():
+    ops = torch.ops.quantized_decomposed
+
+    def function(m, x):
+        rest = m.scale, m.zero, 1, -128, 127, torch.int8
+        y = ops.dequantize_per_channel(ops.quantize_per_channel(x.transpose(0, 2), *rest), *rest)
+        return y.clone(memory_format=torch.contiguous_format).view(3, 6), y
+
+    model = Function(function, scale=torch.ones(2), zero=torch.zeros(2, dtype=torch.int64))
+    x = torch.randn(3, 2, 3)
+    assert checked(export(model, x, decompose=True), x).report.rules["sink_permute"].kept

@@ -212,3 +212,12 @@ def test_a_convolution_keeps_its_pixels_together(name):
     for x, w in zip(layouts(2, 2, *[3] * count), itertools.cycle(weights[::5]), strict=False):
         y = getattr(aten, name)(x, w, *rest)
         assert y.flatten(2).data_ptr() == y.data_ptr()
+
+
+@pytest.mark.parametrize("name", FAMILIES["needs_contiguous"])
+def test_a_kernel_that_misreads_an_expanded_axis_keeps_its_copy(name):
+    def function(m, x):
+        return getattr(x.t().expand(5, 4, 3).contiguous(), name)(0)[0]
+
+    program = export(Function(function), x := torch.randn(3, 4))
+    assert torch.equal(optimize(program).model.module()(x), x.t())

@@ -293,6 +293,18 @@ def _reloaded(model, optimized):
     return checks.runnable(checks.reloaded(optimized))
 
 
+_CUTS = (
+    "slice",
+    "select",
+    "narrow",
+    "split",
+    "split_with_sizes",
+    "chunk",
+    "unbind",
+    "tensor_split",
+)
+
+
 def _check_second_run(case, first, examples):
     second = optimize(first.model, examples, **case.options)
     # Neither held nodes nor the copies that bring strides back have a place in the cost.
@@ -304,7 +316,9 @@ def _check_second_run(case, first, examples):
     )
     # The assertions that Python code is given tell a second run more about sizes.
     is_complete = first.report.optimal and first.report.stop_reason == "saturated"
-    if is_complete and case.route != "python":
+    # Cuts merge in a pass before the others, so each pass may leave the other something new.
+    has_cuts = case.program.has(*_CUTS)
+    if is_complete and case.route != "python" and not has_cuts:
         is_cheaper = second.report.after.cost < second.report.before.cost
         what = "found a cheaper graph" if is_cheaper else "changed the graph"
         # A fused op makes a core graph one in which a copy and a view may be spelled `reshape`.
