@@ -26,6 +26,8 @@ RULES = "Rules import no torch and no frontend"
         ("rewrite_engine/api/stray.py", "torch.fx", "The engine imports no torch"),
         ("rewrite_engine/extract/stray.py", "egglog.bindings", "Only the search imports egglog"),
         ("frontends/onnx/stray.py", "frontends.pytorch.ops", "The ONNX frontend imports no torch"),
+        ("frontends/onnx/certify/stray.py", "rewrite_engine.extract.costs", "The checker imports"),
+        ("rewrite_engine/checker/stray.py", "rewrite_engine.layouts", STAGES),
         ("rules/core/stray.py", "torch", RULES),
         ("rules/core/stray.py", "rewrite_engine.frontends.executorch", RULES),
         ("frontends/pytorch/ops/stray.py", "frontends.pytorch.emit", "The PyTorch frontend goes"),

@@ -102,7 +102,7 @@ class OnnxFrontend:
 
     @functools.cached_property
     def _original(self) -> ir.Model:
-        return reading.working_copy(self.model)
+        return reading.copy_of(self.model)
 
     def verify(self, outcome: Outcome, report: Report) -> None:
         from .verifying import verify

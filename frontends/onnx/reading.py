@@ -87,14 +87,19 @@ def _without_sparse_tensors(proto: onnx.ModelProto) -> onnx.ModelProto:
     return proto
 
 
+def copy_of(model: Model) -> ir.Model:
+    """It shares its tensors with `model`."""
+    if isinstance(model, ir.Model):
+        return model.clone() if _is_sorted(model) else _sorted_copy(model)
+    own = _deserialized(model if fits_onnx_ir(model) else _without_sparse_tensors(model))
+    map_tensors(own, _unplaced)
+    return own
+
+
 def working_copy(model: Model) -> ir.Model:
-    """It shares its tensors with `model`. Raises `ModelError` unless that is valid."""
+    """Raises `ModelError` unless the model is valid."""
     with _refusing("the model is not valid"):
-        if isinstance(model, ir.Model):
-            own = model.clone() if _is_sorted(model) else _sorted_copy(model)
-        else:
-            own = _deserialized(model if fits_onnx_ir(model) else _without_sparse_tensors(model))
-            map_tensors(own, _unplaced)
+        own = copy_of(model)
         for tensor in tensors_of(own):
             _check_size(tensor)
         _check_calls(own)

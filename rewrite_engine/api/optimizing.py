@@ -99,8 +99,8 @@ def optimize(
 def certify(model: Any, result: Result) -> Certificate:
     """Checks `result.model`, as it now stands, against `model`. It runs neither.
 
-    The verdict goes in `result.report` too. Raises `VerificationError`, which names the node, unless
-    the two agree but for the steps that the certificate names as trusted.
+    The verdict goes in `result.report` too. Raises `VerificationError`, which names the node,
+    unless the two agree but for the steps that the certificate names as trusted.
     """
     if not isinstance(result, Result):
         raise OptionError(f"certify takes the `Result` of `optimize`, not {type(result).__name__}")
@@ -116,7 +116,7 @@ def _certified(result: Result, model: Any = None) -> Certificate:
     )
     report.certified, report.trusted, report.caveats = False, [], []
     report.seconds.pop("certify", None)
-    with result._pipeline.phase("certify"), collector_paused():
+    with collector_paused(), result._pipeline.phase("certify"):
         found = result._frontend.certify(outcome, partial(claims, result._pipeline), model)
     report.certified, report.trusted, report.caveats = bool(found), found.trusted, found.caveats
     return found

@@ -16,7 +16,7 @@ class Claims:
     """Of one graph, by the names of nodes. None of it can make a step pass for checked."""
 
     equals: Mapping[str, str] = field(default_factory=dict)
-    """For a new node, an old one that has its value. Checking resumes there after a trusted step."""
+    """For a new node, an old one with its value. Checking resumes there after a trusted step."""
     built: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The new nodes that rules built, and those rules."""
     trusted: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

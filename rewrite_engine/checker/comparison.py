@@ -1,4 +1,4 @@
-"""The verdict on one graph: each output is the input's, or a step is trusted, or a node is at fault."""
+"""The verdict: each output is the input's, or a step is trusted, or a node is at fault."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property

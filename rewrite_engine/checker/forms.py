@@ -33,7 +33,7 @@ class Form:
 
     def __init__(
         self,
-        name: Hashable,
+        name: object,
         operands: Sequence[Labels | None],
         results: Sequence[Labels | None] = (None,),
         mixed: Collection[Hashable] = (),
@@ -83,7 +83,7 @@ class Layout(NamedTuple):
 
 
 class Frame:
-    """One call, with each tensor in the shape `[free positions, mixed positions, *ordered axes]`."""
+    """One call, each tensor in the shape `[free positions, mixed positions, *ordered axes]`."""
 
     def __init__(self, form: Form, operands: Sequence[Tensor], swaps: bool = False) -> None:
         pairs = list(zip(operands, form.operands, strict=True))

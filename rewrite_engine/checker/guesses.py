@@ -91,7 +91,7 @@ def _by_elements(old: Frame, new: Frame, group: int) -> Iterator[Shuffle]:
 
 def _factors(sizes: Sequence[int], whole: int) -> list[int]:
     """Of `whole`, which is a product of some of the `sizes`. A large one may be no prime."""
-    found, large = [], []
+    found, large = list[int](), list[int]()
     for size in (*sizes, whole):
         for factor in itertools.chain(primes(), large, range(2, _LARGEST_TRIED)):
             if size < 2:

@@ -1,4 +1,4 @@
-"""The calls of both graphs. One that is an earlier call in another layout gets that one's results."""
+"""The calls of both graphs. One that is an earlier call in another layout gets its results."""
 
 import contextlib
 import math
@@ -56,7 +56,9 @@ class Ledger:
         call = self._makers.get(source)
         return call.operands if call and call.form.key == key else None
 
-    def _remembered(self, old: _Call, form: Form, operands: Sequence[Tensor]) -> Any:
+    def _remembered(
+        self, old: _Call, form: Form, operands: Sequence[Tensor]
+    ) -> Sequence[Any] | None:
         if not all(type(y) is Tensor for y in old.results):
             return old.results if _is_repeated(old, form, operands) else None
         places = [x[:2] for x in (*old.operands, *operands)]

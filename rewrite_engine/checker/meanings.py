@@ -57,7 +57,7 @@ def counted(rank: int) -> Labels:
     return tuple(range(rank))
 
 
-def pointwise(name: Hashable, shapes: Shapes, commutes: bool = False) -> Form:
+def pointwise(name: object, shapes: Shapes, commutes: bool = False) -> Form:
     labels = counted(max([len(shape) for shape in shapes if shape is not None]))
     return Form(name, [trailing(shape, labels) for shape in shapes], [labels], commutes=commutes)
 
@@ -72,8 +72,8 @@ def along(name: Hashable, shapes: Shapes, tags: Mapping[int, object], keeps: boo
     ]
     for shape, own in zip(shapes, labels, strict=True):
         # Nothing broadcasts here, so positions along an axis of two sizes are not alike.
-        sizes = zip(own or (), shape or (), strict=True)
-        ordered |= {a: "of two sizes" for a, n in sizes if a not in tags and n != first[a]}  # type: ignore[index]
+        sizes: Any = zip(own or (), shape or (), strict=True)
+        ordered |= {a: "of two sizes" for a, n in sizes if a not in tags and n != first[a]}
     return Form(name, labels, [every if keeps else rest], ordered=ordered)
 
 

@@ -39,7 +39,7 @@ class Symbols:
         return found
 
     def divided(self, kind: str, a: int, b: int) -> int:
-        """`FloorDiv` or `Mod`. A result that depends on a symbol is never taken for a static size."""
+        """`FloorDiv` or `Mod`. What depends on a symbol is never taken for a static size."""
         exact = divmod(a, b)[kind == "Mod"]
         is_static = max(abs(a), abs(b)) < LARGEST_STATIC
         is_quotient = kind == "FloorDiv" and (abs(exact) >= LARGEST_STATIC or not a % b)

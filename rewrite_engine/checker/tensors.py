@@ -37,7 +37,7 @@ class Tensor(NamedTuple):
 
 
 class Joint(NamedTuple):
-    """Parts of shape `[outer, count, inner]`, joined along the middle, of which `picks` are taken."""
+    """Parts of shape `[outer, count, inner]`, joined along the middle. `picks` are taken of it."""
 
     inner: int
     parts: Sequence[Tensor]

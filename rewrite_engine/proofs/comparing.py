@@ -110,14 +110,15 @@ class Comparison:
         if here is None or there is None:
             if any(map(self._is_other_value, left.operands, right.operands)):
                 raise Differ(_why(a, b))
-            return self._same_place(a.shape, a.position, b.position)
+            self._same_place(a.shape, a.position, b.position)
+            return
         calls = _Call(left, first, here, a), _Call(right, second, there, b)
         pairings = list(self._pairings(*calls))
         if not pairings:
             raise Differ(_why(a, b))
         if len(pairings) == 1:
-            return self._paired(*calls, pairings[0])
-        if not any(self._fits(*calls, p, asks) for asks in (False, True) for p in pairings):
+            self._paired(*calls, pairings[0])
+        elif not any(self._fits(*calls, p, asks) for asks in (False, True) for p in pairings):
             raise Differ(_why(a, b))
 
     def _fits(self, a: _Call, b: _Call, pairing: _Pairing, asks_solver: bool) -> bool:
@@ -186,7 +187,7 @@ class Comparison:
     def _matched_axes(
         self, left: Axes, right: Axes, pairing: _Pairing, *shapes: tuple[Any, ...]
     ) -> list[tuple[int | None, int | None]]:
-        """Of two tensors: those that the op takes whole. One that is missing counts as of size 1."""
+        """Of two tensors: those that the op takes whole. A missing one has size 1."""
         own = [[i for i, axis in enumerate(side.shared) if axis is None] for side in (left, right)]
         if len(own[0]) != len(own[1]):
             raise Differ("an op takes tensors of other ranks")
@@ -216,7 +217,8 @@ class Comparison:
         if any(size == 0 for size in x.shape):
             return
         if not pairs and not any(pooled) and _is_aligned(a, x, left) and _is_aligned(b, y, right):
-            return self._elements(x, a.origin.position, y, b.origin.position)
+            self._elements(x, a.origin.position, y, b.origin.position)
+            return
         at_x, at_y = _along_free_axes(x, left, slices[0]), _along_free_axes(y, right, slices[1])
         for here, there in pairs:
             if here is not None and there is not None:

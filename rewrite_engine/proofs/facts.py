@@ -107,9 +107,9 @@ class Facts(Ranges):
         for variable in sorted(self.positions & variables(p)):
             slope = (linear_in(p, variable) or ({}, {}))[0]
             for stride in (slope, negated(slope)):
-                if stride != ONE and self.least(stride) >= 1:
-                    if found := self.plain_division(p, stride):
-                        return found[0]
+                is_stride = stride != ONE and self.least(stride) >= 1
+                if is_stride and (found := self.plain_division(p, stride)):
+                    return found[0]
         return None
 
     def plain_division(self, a: Polynomial, b: Polynomial) -> tuple[Polynomial, Polynomial] | None:
@@ -155,17 +155,18 @@ class Facts(Ranges):
         if (most := -self.least(negated(p))) <= 0:
             if most < 0:
                 raise Impossible
-            return self.assume_zero(p)
+            self.assume_zero(p)
+            return
         terms = [monomial for monomial in p if monomial]
         if self._bounds_position(p, is_chosen):
             return
         if len(terms) == 1 and len(terms[0]) == 1:
-            return self._narrow(terms[0][0], p[terms[0]], p.get((), 0))
-        if len(terms) == 1 and p[terms[0]] > 0 > p.get((), 0) and self.span(terms[0])[0] == 0:
+            self._narrow(terms[0][0], p[terms[0]], p.get((), 0))
+        elif len(terms) == 1 and p[terms[0]] > 0 > p.get((), 0) and self.span(terms[0])[0] == 0:
             for variable in terms[0]:
                 self.assume_at_least_zero({(variable,): 1, (): -1})
-            return self.assume_at_least_zero(p)
-        if not self.is_plain(p):
+            self.assume_at_least_zero(p)
+        elif not self.is_plain(p):
             self._note(AT_LEAST_ZERO, p)
 
     def _narrow(self, variable: int, sign: int, offset: int) -> None:
@@ -213,15 +214,17 @@ class Facts(Ranges):
         if not _has_integer_roots(p) or max(self.least(p), self.least(negated(p))) > 0:
             raise Impossible
         if (parts := _factored(p)) is not None:
-            return None if self.is_zero(parts[0]) else self.assume_zero(parts[1], is_chosen)
+            if not self.is_zero(parts[0]):
+                self.assume_zero(parts[1], is_chosen)
+            return
         p = reduced(p)
         found = solutions(p)
         if self.has_positions(p):
             found = {v: value for v, value in found.items() if v in self.positions}
         if found:
             best = max(found, key=lambda v: (min(found[v].values(), default=1) > 0, v))
-            return self.replace(best, found[best])
-        if len(p) != 2 or self.has_positions(p) or not self._equate_products(p, is_chosen):
+            self.replace(best, found[best])
+        elif len(p) != 2 or self.has_positions(p) or not self._equate_products(p, is_chosen):
             self._note(ZERO, p)
 
     def _equate_products(self, p: Polynomial, is_chosen: bool) -> bool:

@@ -97,4 +97,4 @@ def _identity(key: Any) -> Hashable:
         return key  # type: ignore[no-any-return]
     if type(key) not in (Integer, Value) and isinstance(key, tuple):
         return tuple(map(_identity, key))
-    return type(key), id(key)
+    return id(type(key)), id(key)

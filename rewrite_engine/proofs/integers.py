@@ -151,7 +151,7 @@ class Integer:
             if not distance and (self >= _MOST_VALUES // 2 or self <= -_MOST_VALUES // 2):
                 break
             if self == (value := (distance + 1) // 2 * (-1) ** distance):
-                return value
+                return int(value)
         raise Unprovable("it needs the very value of a size or a parameter, as `range` does")
 
     __int__ = __index__

@@ -51,7 +51,7 @@ class Differ(Exception):
 
 
 class Reader:
-    """The pattern is known to run, so its indices are in range. The output's must be shown to be."""
+    """The pattern runs, so its indices are in range. The output's must be shown to be."""
 
     def __init__(self, meanings: Meanings, other: "Reader | None" = None) -> None:
         self.meanings, self.facts = meanings, meanings.facts

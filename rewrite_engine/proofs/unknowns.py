@@ -122,7 +122,7 @@ class AnyDType(DType):
 
     def is_spelled(self, text: str) -> bool:
         if type(text) is Spelling:
-            return self == text.unknown
+            return bool(self == text.unknown)
         return bool(self._ask(lambda option: repr(option) == text))
 
     @property

@@ -74,7 +74,7 @@ def _clone(self: Value, **_: Any) -> Movement:
 
 @moves("view", size="sizes")
 def viewed(self: Value, size: Sizes) -> Movement:
-    count = math.prod(self.shape)
+    count: Any = math.prod(self.shape)
     if any(n == -1 for n in size):
         rest = math.prod(put(size, size.index(-1)))
         not_negative(*put(size, size.index(-1)))
@@ -186,7 +186,7 @@ def _split(self: Value, split_size: Any, dim: Any) -> list[Movement]:
 
 @moves("chunk")
 def _chunk(self: Value, chunks: Any, dim: Any) -> list[Movement]:
-    size, sizes = axis_of(self, dim)[1], []
+    size, sizes = axis_of(self, dim)[1], list[Any]()
     require(are_ordered(1, chunks), "the count must be positive")
     while len(sizes) < chunks:
         sizes.append(_one_more(sizes, 0))
@@ -197,7 +197,7 @@ def _chunk(self: Value, chunks: Any, dim: Any) -> list[Movement]:
 
 @moves("unbind")
 def _unbind(self: Value, dim: Any) -> list[Movement]:
-    size, parts = axis_of(self, dim)[1], []
+    size, parts = axis_of(self, dim)[1], list[Movement]()
     while len(parts) < size:
         parts.append(_one_more(parts, _select(self, dim, len(parts))))
     return parts
@@ -305,6 +305,8 @@ def _pixel_unshuffle(self: Value, downscale_factor: Any) -> Movement:
         self.rank >= 3 and are_ordered(1, r := downscale_factor), "it takes images and a factor"
     )
     c, (h, below), (w, beside) = self.shape[-3], *[divmod(size, r) for size in self.shape[-2:]]
+    # For an empty tensor, torch's kernel and its fake one give different shapes.
+    require(all(are_ordered(1, size) for size in self.shape), "it is empty")
     require(are_equal(below, 0) and are_equal(beside, 0), "the factor does not divide the image")
     return _regrouped(self, (c, h, r, w, r), (0, 2, 4, 1, 3), (c * r * r, h, w))
 

@@ -22,7 +22,7 @@ _BROADCASTS = ("broadcast", "matrices")
 LEAST_RANKS = {"tensor": 0, "broadcast": 0, "rows": 1, "matrices": 2, "channels": 2, "images": 2}
 LEAST_RANKS |= {"planes": 3}
 """Of the tensors that move with the op."""
-_NO_AMOUNTS = {"repeats": (1,), "offsets": (0,)}
+_NO_AMOUNTS: dict[str, tuple[int, ...]] = {"repeats": (1,), "offsets": (0,)}
 _NO_AMOUNTS |= dict.fromkeys(["pads", "leading_pads", "trailing_pads"], (0, 0))
 
 

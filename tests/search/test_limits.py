@@ -54,13 +54,14 @@ def test_a_limit_stops_the_search_and_the_report_says_which(limits, reason):
 @pytest.mark.parametrize(
     ("limits", "reason"), [(Limits(rank=2), "rank_limit"), (Limits(layouts=0), "layout_limit")]
 )
-def test_a_limit_that_only_leaves_forms_out_is_owned_up_to(limits, reason):
+def test_a_limit_that_only_leaves_forms_out_is_owned_up_to(limits, reason, tmp_path):
     def shuffles(t):
-        t = (t.view(6, 20) + t[:6, None]).view(2, 3, 4, 5).transpose(1, 2).reshape(4, 30).t()
+        t = t.neg().view(6, 20).t().reshape(4, 30).t()
         return t.reshape(2, 3, 20).transpose(0, 1).reshape(30, 4).t()
 
-    example = torch.randn(120)
-    whole, cut = optimized(shuffles, example), optimized(shuffles, example, limits=limits)
+    high = "rule high: neg(x) => view(neg(view(x, [2, 3, 4, 5])), [120])  if rank(x) == 1"
+    example, rules = torch.randn(120), ["layout", write(tmp_path, high)]
+    whole, cut = (optimized(shuffles, example, rules=rules, limits=own) for own in (None, limits))
     assert (whole.report.optimal, whole.report.gap) == (True, 0)
     assert "proved optimal" in str(whole.report)
     assert cut.report.after.cost >= whole.report.after.cost

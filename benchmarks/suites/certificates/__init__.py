@@ -1,4 +1,4 @@
-"""Certificates: whether each row gets one, what that costs, and whether wrong results are caught."""
+"""Certificates: whether each row gets one, at what cost, and whether wrong results are caught."""
 
 import statistics
 from collections import Counter
@@ -41,7 +41,7 @@ def _model(suite: str, name: str, form: str) -> Any:
 
 
 def _certified(entry: Entry) -> dict[str, Any]:
-    """For each set of rules, the first call on this model in a process that has optimized another."""
+    """For each set of rules, the first call on the model, after one on a small model."""
     model, found = _model(*entry), {}
     primer = mutations.OnnxKind if entry[0] == "onnx" else mutations.TorchKind
     for label, rules in _RULES.items():

@@ -1,4 +1,4 @@
-"""Results that are made wrong on purpose. All axes have one size, so no shape gives a fault away."""
+"""Results made wrong on purpose. All axes have one size, so no shape gives a fault away."""
 
 import copy
 import itertools
@@ -216,7 +216,7 @@ class OnnxKind:
 
 
 def trial(count: int, kind: Any) -> Counter[tuple[str, bool]]:
-    """By kind of mutation, and by whether it was caught. Only those count that change the values."""
+    """By kind of mutation, and whether it was caught. Only those count that change the values."""
     outcomes: Counter[tuple[str, bool]] = Counter()
     for seed in itertools.takewhile(lambda _: outcomes.total() < count, itertools.count()):
         model = kind.model(drawn_steps(seed))

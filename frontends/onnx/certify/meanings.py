@@ -197,8 +197,8 @@ def _gather(call: Call) -> Computed:
 
 
 @means(
-    """Abs Neg Sign Reciprocal Sqrt Exp Log Erf Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh Cosh
-    Tanh Asinh Acosh Atanh Relu LeakyRelu ThresholdedRelu Elu Selu Celu Gelu Mish Swish Shrink
+    """Abs Neg Sign Reciprocal Sqrt Exp Log Erf Floor Ceil Round Sin Cos Tan Asin Acos Atan Sinh
+    Cosh Tanh Asinh Acosh Atanh Relu LeakyRelu ThresholdedRelu Elu Selu Celu Gelu Mish Swish Shrink
     Sigmoid HardSigmoid HardSwish Softplus Softsign IsInf IsNaN Not BitwiseNot Add Sub Mul Div Pow
     Mod Max Min Sum Mean Where Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor BitShift
     BitwiseAnd BitwiseOr BitwiseXor PRelu"""
@@ -232,7 +232,7 @@ def _quantizing(call: Call) -> list[Tensor] | Computed:
 
 
 def _dequantizing(call: Call) -> Hashable:
-    """The name of the form that dequantises with the call's one scale, to the dtype of its reals."""
+    """The name of the form that dequantises by one scale, to the dtype of the call's reals."""
     is_inverse = call.name == "QuantizeLinear"
     return "dequantize to", call.facts[call.inputs[0] if is_inverse else call.node.outputs[0]].dtype
 

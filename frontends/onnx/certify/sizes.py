@@ -25,7 +25,7 @@ class Sizes:
         return tuple(map(self.plain, value)) if isinstance(value, tuple | list) else value
 
     def fresh(self, fact: Fact, name: str) -> Tensor:
-        """A value like no other. One whose rank is not known has no kind, and no op looks into it."""
+        """A value like no other. One of unknown rank has no kind, and no op looks into it."""
         if fact.shape is None:
             return whole(Source(name, None), ())
         shape = [n if n >= 0 else self._symbols.named(n) for n in self.plain(fact.shape)]

@@ -63,7 +63,7 @@ class Weights:
     def _fresh(self, name: str, stored: ir.TensorProtocol, fact: Fact) -> Tensor:
         if (items := fact.items) is not None:
             return self.listed(name, stored.dtype, items, stored.shape.numpy())
-        return whole(Source(name, stored.dtype), stored.shape.numpy())
+        return whole(Source(name, stored.dtype), tuple(stored.shape.numpy()))
 
     def _is_same(self, a: ir.TensorProtocol, b: ir.TensorProtocol) -> bool:
         if a is b or (a.dtype, a.shape) != (b.dtype, b.shape):

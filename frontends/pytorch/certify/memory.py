@@ -79,6 +79,6 @@ def _behaviour(node: fx.Node, graph: Annotated) -> tuple[Sequence[fx.Node], Sequ
     if not isinstance(node.target, HigherOrderOperator):
         return [], inputs
     bodies = [attribute(graph.module, n.target) for n in inputs if n.op == "get_attr"]
-    inner = [m for b in bodies if isinstance(b, fx.GraphModule) for m in b.modules()]
+    inner: Any = [m for b in bodies if isinstance(b, fx.GraphModule) for m in b.modules()]
     ops = [schemas.unwrap(n.target) for m in inner if hasattr(m, "graph") for n in m.graph.nodes]
     return (inputs, inputs) if any(op and op._schema.is_mutable for op in ops) else ([], [])

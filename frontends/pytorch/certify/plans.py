@@ -1,4 +1,4 @@
-"""What the checker makes of a call. That is worked out once for all calls that are written alike."""
+"""What the checker makes of a call, worked out once for all calls that are written alike."""
 
 import re
 from collections.abc import Sequence

@@ -128,6 +128,9 @@ class CallEmitter:
         builder, effects, value = self.builder, self.lowered.effects, self.builder.values[new]
         if need is Need.ANY or not fakes.is_strided(value):
             return new
+        if need is Need.UNEXPANDED:
+            is_newly = fakes.is_expanded(value) and not fakes.is_expanded(self.old_values[old])
+            return builder.contiguous(new, old) if is_newly else new
         if need is Need.EXACT:
             return self._as_it_was(new, old)
         # Written memory must be the tensor itself. What makes it has kept its strides.

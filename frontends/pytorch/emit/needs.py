@@ -18,6 +18,8 @@ _REINTERPRETS = ("view_as_complex", "view_as_real")
 
 class Need(Enum):
     ANY = auto()
+    UNEXPANDED = auto()
+    """Not expanded by the graph, unless it was."""
     UNKNOWN = auto()
     """Contiguous, or else as they were. But a kernel that was given any strides takes any."""
     CONTIGUOUS = auto()
@@ -51,6 +53,8 @@ def _need_of(op: OpOverload, context: Context) -> Need:
     names = context.names_of(Op(name, {}, variant))
     if "needs_contiguous" in names:
         return Need.CONTIGUOUS
+    if "needs_unexpanded" in names:
+        return Need.UNEXPANDED
     return Need.UNKNOWN if names.isdisjoint([DESCRIBED, "takes_any_strides"]) else Need.ANY
 
 

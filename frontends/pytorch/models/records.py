@@ -26,7 +26,7 @@ _Lines = dict[str, tuple[Any, Any, Any]]
 
 
 class Written:
-    """A model as the engine wrote it. Any edit gives a node new arguments, so these stay as they are."""
+    """A model as the engine wrote it. An edit gives a node new arguments, so these stay."""
 
     def __init__(self, part: FxPart, model: Any, returned: Any) -> None:
         """`returned` is what the caller gets of `model`."""
@@ -67,6 +67,7 @@ class Written:
             pending += set(nodes[index].inputs) - needed
             needed.update(nodes[index].inputs)
         steps: dict[int, fx.Node] = {}
+        line: tuple[str, Any, Any, Any]
         for index in sorted(needed):
             if (node := nodes[index]).type.stored:
                 source = self.part.lowered.sources[node.origin]
@@ -94,7 +95,9 @@ def _targets(model: Any) -> dict[str, str]:
 
 
 def _call(node: Node, operands: list[fx.Node]) -> tuple[Any, Any, Any]:
-    if node.op.name in ("view", "free_output"):
+    if node.op.name == "free_output":
+        return torch.ops.aten.alias.default, (operands[0],), {}
+    if node.op.name == "view":
         return torch.ops.aten.reshape.default, (operands[0], node.type.shape), {}
     if node.op.name == "getitem":
         return operator.getitem, (operands[0], node.op.params["index"]), {}

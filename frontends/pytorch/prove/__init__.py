@@ -67,7 +67,7 @@ class RuleProver(RuleChecker):
 
         def shown(answer: Sequence[object], problem: Problem) -> tuple[int, str | None]:
             found = self._counterexample(query, instance, answer, problem)  # type: ignore[arg-type]
-            return count, found and found.text
+            return count, found.text if found else None
 
         try:
             fits = {pnode: fitted(pnode, instance, context) for pnode in query.pnodes}
@@ -156,7 +156,7 @@ class _Attempt:
 
     def _run(self, kind: _Kind, path: Path, rank: int, earlier_answers: int) -> int:
         case = Case(kind.outline, kind.forms, self._prover.rules, path, rank)
-        if not case.run(is_exact=True):
+        if not case.run():
             return 0
         self._has_lists |= case.maker.arguments.has_lists
         self._has_index_maps |= case.maker.arguments.has_index_maps

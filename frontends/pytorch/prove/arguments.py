@@ -94,7 +94,7 @@ class Arguments:
         length: int | None,
         is_read: bool,
     ) -> Any:
-        """`meaning` is its role, or its domain. `length` is that of the pattern's list, if it has one."""
+        """`meaning` is its role or its domain. `length` is that of the pattern's list, if any."""
         domain = _BY_ROLE.get(meaning, meaning if meaning not in ("fixed", "start", "step") else "")
         is_read = is_read or bool(domain) or "ScalarType" in kind
         if kind.startswith("Optional["):

@@ -1,4 +1,4 @@
-"""One path of a proof: an instance over unknowns, what the rule makes of it, and whether that is right."""
+"""One path of a proof: an instance over unknowns, and whether the rule is right on it."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,17 +36,18 @@ class Case:
         self.answers = 0
         self.doubt: Differ | None = None
 
-    def run(self, is_exact: bool) -> bool:
-        """Whether the path has an instance. With `is_exact`, only one that no lower rank has."""
-        query, context, fits = self.outline.query, self.dialect.context, {}
+    def run(self) -> bool:
+        """Whether the path has an instance that no lower rank has."""
+        query, context = self.outline.query, self.dialect.context
+        fits: dict[Any, list[Bindings]] = {}
         for function in self.outline.functions:
             getattr(function, "cache_clear", lambda: None)()
         try:
             for pnode, form in zip(self.outline.pnodes, self._forms, strict=True):
                 self.maker.build(pnode, form)
-                if len(fits) + 1 == len(self._forms) and is_exact:
-                    if self.maker.arguments.level < self.dialect.highest_rank:
-                        return False
+                is_built = len(fits) + 1 == len(self._forms)
+                if is_built and self.maker.arguments.level < self.dialect.highest_rank:
+                    return False
                 fits[pnode] = fitted(pnode, self.instance, context)
                 if not fits[pnode]:
                     return False

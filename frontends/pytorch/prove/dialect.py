@@ -110,9 +110,9 @@ class SymbolicDialect(TorchDialect):
         x = arguments.get("self")
         if isinstance(x, Value) and spelling.term_name(op) == "permute":
             return Type(_permuted_shape(name, x, arguments), x.dtype, "cpu")
-        if name in shapes.RESPELLED_SHAPES and isinstance(x, Value):
-            if (shape := shapes.RESPELLED_SHAPES[name](**arguments)) is not None:
-                return Type(shape, x.dtype, "cpu")
+        shape_of = shapes.RESPELLED_SHAPES.get(name)
+        if shape_of and isinstance(x, Value) and (shape := shape_of(**arguments)) is not None:
+            return Type(shape, x.dtype, "cpu")
         return self._described_type(name, op, arguments)
 
     def _moved_dtype(self, name: str, arguments: dict[str, Any]) -> DType:
@@ -172,10 +172,10 @@ class SymbolicDialect(TorchDialect):
             rank = self._unknown(lambda: (key, about), lambda: self.path.choose(most + 1))
             return tuple([size((about, axis)) for axis in range(rank)])
         if "keepdim" in term.arguments:
-            return reading.shape(role, not term["keepdim"], True, size)
+            return tuple(reading.shape(role, not term["keepdim"], True, size))
         options = dropped_axes(op, self.context.description(term))
         drops = self._unknown(lambda: ("drops", key[0][0]), lambda: self.path.pick(options))
-        return reading.shape(role, drops, False, size)
+        return tuple(reading.shape(role, drops, False, size))
 
     def _result_dtype(self, term: Term, key: Any) -> DType:
         if isinstance(given := term.arguments.get("dtype"), str) and "::" not in term.name:
@@ -193,7 +193,7 @@ class SymbolicDialect(TorchDialect):
         return dtype
 
     def _promotion(self, term: Term) -> tuple[Any, ...]:
-        """What the result's dtype depends on. A tensor of rank 0 counts for less than the others."""
+        """What the result's dtype depends on. A tensor of rank 0 counts for less."""
         operands: Sequence[Any] = term.operands
         roots = [id(x.dtype.root) for x in operands]
         matters = len({*roots}) > 1 and len({not x.rank for x in operands}) > 1
@@ -271,4 +271,4 @@ def _permuted_shape(name: str, x: Value, arguments: dict[str, Any]) -> tuple[Any
     axes = [tuple([movers.counted(axis, x.rank) for axis in own]) for own in named]
     require(len({*map(len, axes)}) < 2 and all(len({*own}) == len(own) for own in axes), "bad axes")
     require((x.rank < 3 or name != "t") and (x.rank > 1 or name != "mT"), "it takes matrices")
-    return movers.permuted(x, spelling.permutation(name, x.rank, arguments)).shape
+    return tuple(movers.permuted(x, spelling.permutation(name, x.rank, arguments)).shape)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from rewrite_engine.ir.dialect import REQUIRED
 from rewrite_engine.ir.terms import OPERAND, Op, Term
@@ -175,13 +176,13 @@ def keeps_rank(op: Op, context: Context) -> bool:
 
 @functools.cache
 def dropped_axes(op: OpOverload, description: Description | None) -> Sequence[bool]:
-    """Whether the results lack the axes that the op names: one call says so, or else either may be."""
+    """Whether the results lack the axes that the op names: one call says so, or either may be."""
     roles = description.roles if description else {}
     if "keepdim" in (kinds := schemas.kinds(op)) or not _names_axes(roles):
         return (False,)
     arguments: dict[str, Any] = {}
     try:
-        with fakes.faking(fakes.FakeTensorMode()), fakes.quiet():
+        with fakes.faking(FakeTensorMode()), fakes.quiet():
             for name, default, *_ in schemas.parameters(op):
                 if roles.get(name) in ("axis", "reduced"):
                     arguments[name] = (0,) if "List" in kinds[name] else 0

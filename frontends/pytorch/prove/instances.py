@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rewrite_engine.ir.dialect import REQUIRED, IllTyped, Parameter
-from rewrite_engine.ir.terms import ABSORBED, MOVED, Term, Value, split_operands
+from rewrite_engine.ir.terms import Term, Value, split_operands
 from rewrite_engine.language.evaluate import ANY_TENSOR, Context
 from rewrite_engine.language.matching import Matched, exported, join, match_pnode
 from rewrite_engine.language.patterns import WILDCARD, Call, OpPattern, Star, Var, names, walk

@@ -17,6 +17,7 @@ from rewrite_engine.report.summary import (
     RemainingPermute,
     Report,
     RuleReport,
+    certification,
     feeding,
     proof,
     reasons,
@@ -103,7 +104,7 @@ def _figures(report: Report) -> Markup:
 
 
 def _device(report: Report) -> Markup:
-    parts = list(map(_note, feeding(report)))
+    parts = list(map(_note, [*feeding(report), *certification(report)]))
     if target := report.target:
         cards = [
             _figure(name.capitalize(), before, after, size if "memory" in name else _cost)

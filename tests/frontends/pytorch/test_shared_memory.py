@@ -5,6 +5,7 @@ import torch
 import torch.ao.quantization.fx._decomposed
 from optimizing import Function, calls, checked, export, weight
 from torch import fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from rewrite_engine import optimize
@@ -207,4 +208,5 @@ def test_an_output_does_not_share_the_copy_that_another_outputs_view_needs():
 
     model = Function(function, scale=torch.ones(2), zero=torch.zeros(2, dtype=torch.int64))
     x = torch.randn(3, 2, 3)
-    assert checked(export(model, x, decompose=True), x).report.rules["sink_permute"].kept
+    graph = make_fx(model, tracing_mode="fake", _allow_non_fake_inputs=True)(x)
+    assert checked(graph, x).report.rules["drop_clone"].kept

@@ -221,3 +221,13 @@ def test_a_kernel_that_misreads_an_expanded_axis_keeps_its_copy(name):
 
     program = export(Function(function), x := torch.randn(3, 4))
     assert torch.equal(optimize(program).model.module()(x), x.t())
+
+
+def test_attention_is_given_no_expanded_query():
+    def function(m, x, key):
+        query = x.permute(2, 0, 3, 1).expand(1, 3, 4, 5).contiguous()
+        return F.scaled_dot_product_attention(query, key, key)
+
+    inputs = torch.randn(3, 5, 1, 1), torch.randn(1, 3, 4, 5)
+    result = optimize(export(Function(function), *inputs))
+    assert_close(result.model.module()(*inputs), function(None, *inputs))
