@@ -195,3 +195,12 @@ def test_bad_arguments_are_named():
         certify(model, replace(result, model=copy.deepcopy(result.model.module())))
     with pytest.raises(ModelError, match="was not made of a ModelProto"):
         certify(mutations.OnnxKind.model(mutations.drawn_steps(0)), result)
+
+
+def test_an_output_that_is_constant():
+    def function(m, x):
+        return m.w.permute(1, 2, 0).cumsum(0)[:1].permute(2, 0, 1).contiguous(), x.sin()
+
+    model = export(Function(function, w=torch.randn(2, 3, 4)), torch.randn(3))
+    reports = [optimize(model, free_outputs=free, certify=True).report for free in ([], [0])]
+    assert all(report.certified for report in reports)

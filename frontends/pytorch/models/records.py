@@ -67,15 +67,19 @@ class Written:
             pending += set(nodes[index].inputs) - needed
             needed.update(nodes[index].inputs)
         steps: dict[int, fx.Node] = {}
+        types: dict[fx.Node, Any] = {}
         line: tuple[str, Any, Any, Any]
         for index in sorted(needed):
-            if (node := nodes[index]).type.stored:
+            if (node := nodes[index]).op.name == "free_output":
+                steps[index] = steps[node.inputs[0]]
+                continue
+            if node.type.stored:
                 source = self.part.lowered.sources[node.origin]
                 line = "placeholder", targets.get(source.name, source.target), (), {}
             else:
                 line = "call_function", *_call(node, [steps[i] for i in node.inputs])
             steps[index] = graph.create_node(*line, name=f"folded_{index}")
-        types = {step: _recorded(nodes[index].type) for index, step in steps.items()}
+            types[steps[index]] = _recorded(node.type)
         module: Any = SimpleNamespace(graph=graph)
         return Recipes(Annotated(module, types), {n: steps[i] for i, n in self.folded.items()})
 
@@ -95,8 +99,6 @@ def _targets(model: Any) -> dict[str, str]:
 
 
 def _call(node: Node, operands: list[fx.Node]) -> tuple[Any, Any, Any]:
-    if node.op.name == "free_output":
-        return torch.ops.aten.alias.default, (operands[0],), {}
     if node.op.name == "view":
         return torch.ops.aten.reshape.default, (operands[0], node.type.shape), {}
     if node.op.name == "getitem":

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fuzzing.cases import RESTRIDED
-from optimizing import NCHW, NHWC, Function, calls, export
+from optimizing import NCHW, NHWC, Function, calls, export, nodes_of
 from torch import fx
 from torch.testing import assert_close
 
@@ -225,9 +225,10 @@ def test_a_kernel_that_misreads_an_expanded_axis_keeps_its_copy(name):
 
 def test_attention_is_given_no_expanded_query():
     def function(m, x, key):
-        query = x.permute(2, 0, 3, 1).expand(1, 3, 4, 5).contiguous()
+        query = x.expand(3, 4, 5, 1).permute(3, 0, 1, 2).contiguous()
         return F.scaled_dot_product_attention(query, key, key)
 
-    inputs = torch.randn(3, 5, 1, 1), torch.randn(1, 3, 4, 5)
+    inputs = torch.randn(3, 1, 5, 1), torch.randn(1, 3, 4, 5)
     result = optimize(export(Function(function), *inputs))
-    assert_close(result.model.module()(*inputs), function(None, *inputs))
+    (attention,) = nodes_of(result.model, "scaled_dot_product_attention")
+    assert 0 not in attention.args[0].meta["val"].stride()

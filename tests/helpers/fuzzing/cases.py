@@ -199,7 +199,8 @@ def _input_sets(case, model, is_freed):
     is_fixed = bool(is_freed) or case.route in ("traced", "edge")
     is_fixed |= case.route in ("made", "core", "nested") and program.has(_ATTENTION)
     if not is_fixed:
-        for restrided in RESTRIDED:
+        # Torch itself misreads some expanded operands of these.
+        for restrided in RESTRIDED[: -1 if program.has("median", _ATTENTION) else None]:
             yield [restrided(x) if x.dim() and x.numel() else x for x in program.inputs()]
         alike = {}
         shared = [alike.setdefault((x.shape, x.dtype), x) for x in program.inputs()]
@@ -293,16 +294,8 @@ def _reloaded(model, optimized):
     return checks.runnable(checks.reloaded(optimized))
 
 
-_CUTS = (
-    "slice",
-    "select",
-    "narrow",
-    "split",
-    "split_with_sizes",
-    "chunk",
-    "unbind",
-    "tensor_split",
-)
+_CUTS = ("slice", "select", "narrow", "split", "split_with_sizes", "chunk", "unbind")
+_CUTS += ("tensor_split", "roll", "index_select")
 
 
 def _check_second_run(case, first, examples):
