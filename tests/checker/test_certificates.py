@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from optimizing import NCHW, NHWC, Function, export, nodes_of, weight
 from rule_helpers import write
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.suites.certificates import mutations
 from rewrite_engine import ModelError, OptionError, VerificationError, certify, optimize
@@ -204,3 +205,18 @@ def test_an_output_that_is_constant():
     model = export(Function(function, w=torch.randn(2, 3, 4)), torch.randn(3))
     reports = [optimize(model, free_outputs=free, certify=True).report for free in ([], [0])]
     assert all(report.certified for report in reports)
+
+
+def test_python_code_that_reads_one_tensor_by_two_names():
+    traced = fx.symbolic_trace(lambda x: x.t().t().contiguous() - x.contiguous() * x)
+    assert optimize(traced, torch.randn(3), certify=True).report.certified
+
+
+def test_a_symbolic_size_that_the_graph_views_as_a_number():
+    def function(x):
+        y = x.transpose(0, 2).contiguous().view(6, x.shape[1], 2, 2).transpose(2, 3)
+        y = y.reshape(6, x.shape[1], 4).relu().permute(1, 2, 0).contiguous()
+        return y.view(x.shape[1], 4, 2, 3).transpose(2, 3).reshape(x.shape[1], 4, 6)
+
+    graph = make_fx(function, tracing_mode="symbolic")(torch.randn(4, 5, 6))
+    assert optimize(graph, certify=True).report.certified

@@ -17,7 +17,7 @@ from ..lower.propagate import needs_running, run_on
 from ..ops import fakes
 from ..ops.calls import GUARDS, Annotated, attribute
 from .reading import Reading, Shared
-from .sizes import Sizes
+from .sizes import Sizes, pinned_by_views
 from .weights import Recipes, Weights
 
 _AT_THE_EXAMPLE = "the graphs were compared at the sizes of the example inputs only"
@@ -39,8 +39,8 @@ class Record:
 def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certificate:
     """`old` and `new` are both programs or both modules. `annotated` has the types of `old`."""
 
-    def at(fixed: Mapping[Any, int]) -> Certificate:
-        certificate = Certificate(caveats=[_AT_THE_EXAMPLE] * bool(fixed))
+    def at(fixed: Mapping[Any, int], *caveats: str) -> Certificate:
+        certificate = Certificate(caveats=[*caveats])
         with fakes.for_real(), torch.no_grad():
             check = _Check(Shared(Sizes(fixed)), certificate, old, annotated, new, record)
             check.run()
@@ -48,12 +48,12 @@ def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certifi
         return certificate
 
     try:
-        return at({})
+        return at(pinned_by_views(annotated))
     except VerificationError:
         # Such a graph may run only at some sizes, and records nothing of which.
         if not (annotated.sizes_are_guessed and annotated.hints):
             raise
-    return at({symbol: int(size) for symbol, size in annotated.hints.items()})
+    return at({symbol: int(size) for symbol, size in annotated.hints.items()}, _AT_THE_EXAMPLE)
 
 
 class _Model:

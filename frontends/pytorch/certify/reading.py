@@ -55,6 +55,8 @@ class Reading:
         self.side = Side(self.values, operator.attrgetter("all_input_nodes"))
         self.constants = Constants(graph)
         self.memory = Memory(graph, self.values, shared.derive) if has_writes(graph) else None
+        alike = {n: seen.alike for n, seen in graph.observed.items() if seen.alike}
+        self.calls = graph.calls | alike if alike and not self.memory else graph.calls
         self.now: Callable[[fx.Node], Any] = self.values.__getitem__
         """What a node holds at this point of the graph."""
         if self.memory:
@@ -82,7 +84,7 @@ class Reading:
 
     def _call(self, node: fx.Node) -> tuple[Any, Hashable]:
         graph, shared, now = self.graph, self.shared, self.now
-        target, recorded, call = node.target, graph.values.get(node), graph.calls.get(node)
+        target, recorded, call = node.target, graph.values.get(node), self.calls.get(node)
         if target is operator.getitem and isinstance(whole := node.args[0], fx.Node):
             items, index = now(whole), node.args[1]
             if type(items) is list and type(index) is int and -len(items) <= index < len(items):
@@ -116,7 +118,7 @@ class Reading:
 
         args, kwargs = map_arg(written, lambda source: _described(self.now(source), operand))
         recorded = _described(self.shared.sizes.fresh(graph.values.get(node), ""), operand)
-        if call := graph.calls.get(node):
+        if call := self.calls.get(node):
             arguments = schemas.bind(schemas.parameters(call.op), args, kwargs) or {}
             name = schemas.name_of(call.op)
             sees_strides = name.startswith("as_strided")
@@ -166,7 +168,7 @@ class Reading:
         assert plan.move
 
         def contents(position: int) -> Any:
-            given = [n for n in self.graph.calls[node].arguments.values() if isinstance(n, fx.Node)]
+            given = [n for n in self.calls[node].arguments.values() if isinstance(n, fx.Node)]
             if (tensor := self.constants.indices(given[position])) is None or tensor.is_meta:
                 if tensor is not None and self.comparison:
                     self.comparison.note_unmatched(node, _ON_META)
@@ -193,7 +195,7 @@ class Reading:
         items = recorded if isinstance(recorded, tuple) else [recorded]
         if not all(type(item) in (int, torch.SymInt) for item in items):
             return None
-        call, sizes = self.graph.calls.get(node), self.shared.sizes
+        call, sizes = self.calls.get(node), self.shared.sizes
         name = node.args[1] if node.target is getattr else node.target
         is_query = (schemas.name_of(call.op) if call else name) in _SIZE_QUERIES
         args = map_arg((*node.args, *node.kwargs.values()), self.now)

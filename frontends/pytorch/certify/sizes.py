@@ -10,19 +10,41 @@ import torch
 from rewrite_engine.checker.symbols import Symbols
 from rewrite_engine.checker.tensors import Shape, Source, Tensor, whole
 
+from ..ops import schemas
+from ..ops.calls import Annotated
 from .calls import Kind
 
+_VIEWS = ("view", "view_copy", "_unsafe_view", "reshape")
 _EXACT = (operator.add, operator.sub, operator.mul, operator.neg, operator.pow)
 _KINDS: dict[Any, str] = {operator.floordiv: "FloorDiv", operator.mod: "Mod"}
 _KINDS |= {torch.sym_max: "Max", torch.sym_min: "Min"}
 _SYNONYMS = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
 
 
+def pinned_by_views(graph: Annotated) -> dict[Any, int]:
+    """Sizes that torch records as symbolic, though the graph views them as one number."""
+    pinned = {}
+    for node in graph.calls_of(lambda op: schemas.name_of(op) in _VIEWS):
+        value, given = graph.values.get(node), [*graph.calls[node].arguments.values()][1]
+        if (
+            torch.is_tensor(value)
+            and value._has_symbolic_sizes_strides
+            and type(given) is not torch.dtype
+        ):
+            for size, number in zip(value.shape, given, strict=True):
+                if type(size) is torch.SymInt and type(number) is int and number > 0:
+                    pinned[size.node.expr] = number
+    return pinned
+
+
 class Sizes:
     def __init__(self, fixed: Mapping[Any, int]) -> None:
-        """The `fixed` symbols stand for these numbers, and the others for any."""
+        """The `fixed` sizes stand for these numbers, and other symbols for any."""
         self._symbols = Symbols()
         self._numbers: dict[Any, int] = dict(fixed)
+        self._known: dict[int, int] = {}
+        self._known = {self._worked_out(size): number for size, number in fixed.items()}
+        """For when the result works a fixed size out anew."""
 
     def number(self, size: Any) -> int:
         return size if type(size) is int else self._evaluated(size.node.expr)
@@ -82,4 +104,4 @@ class Sizes:
     def _function(self, kind: str, sizes: Sequence[int]) -> int:
         if kind in ("Max", "Min"):
             return self._symbols.chosen(kind, sizes)
-        return self._symbols.divided(kind, *sizes)
+        return self._known.get(found := self._symbols.divided(kind, *sizes), found)

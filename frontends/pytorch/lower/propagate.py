@@ -259,11 +259,14 @@ def _interpret(
     # Python code may hand back its operand for some strides and a copy for others.
     may_alias = not seen or any(a is None or aliased_arguments(op) for op, a, _ in seen)
     ops = [op for op, a, _ in seen if a is not None and not draws(op, a) and not may_alias]
+    firsts = {id(value): source for source, value in reversed(given.items())}
+    distinct = {source: given[source] for source in firsts.values()}
     graph.observed[node] = Observed(
         tuple(writes),
         tuple(inputs if tensors_in(result) and (may_alias or writes) else ()),
         is_harmless and result is not None and name not in _STRIDE_METHODS,
         ops[0] if len(ops) == len(seen) == 1 else None,
+        alike=_as_call(node, distinct, seen[0], result) if len(seen) == 1 else None,
     )
 
 

@@ -54,6 +54,8 @@ class Observed(NamedTuple):
     """The one op that it comes to, if it is torch's own and there is only one."""
     is_foreign: bool = False
     """It is not torch's own, so at another call it may do anything."""
+    alike: Call | None = None
+    """A call that gives the same, unless an operand is written: it reads one of two equal nodes."""
 
 
 class Described(Protocol):

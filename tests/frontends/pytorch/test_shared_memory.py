@@ -209,4 +209,5 @@ def test_an_output_does_not_share_the_copy_that_another_outputs_view_needs():
     model = Function(function, scale=torch.ones(2), zero=torch.zeros(2, dtype=torch.int64))
     x = torch.randn(3, 2, 3)
     graph = make_fx(model, tracing_mode="fake", _allow_non_fake_inputs=True)(x)
-    assert checked(graph, x).report.rules["drop_clone"].kept
+    first, second = checked(graph, x).model(x)
+    assert first.data_ptr() != second.data_ptr()

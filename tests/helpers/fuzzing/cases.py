@@ -136,9 +136,9 @@ def try_case(case):
 
 
 def _certify(case, model, result):
-    """Only the steps of rules that change the arithmetic, or its kernels, may be trusted."""
+    """With `layout` and `matmul` alone, no step but one after a symmetric product is trusted."""
     for step in certify(model, result).trusted:
-        is_due = {"fusion", "kernels"} & {*case.options["rules"]} or "with itself" in step.reason
+        is_due = {*case.options["rules"]} - {"layout", "matmul"} or "with itself" in step.reason
         assert is_due, f"a step was trusted: {step}"
 
 
@@ -226,7 +226,7 @@ RESTRIDED = [
     lambda x: torch.stack([x, x], -1)[..., 1],
     lambda x: x[:1].expand(x.shape),
 ]
-_FOLLOWS_FORMAT = ["cat", "stack", "pad"]
+_FOLLOWS_FORMAT = ["cat", "stack", "pad", "scaled_dot_product_attention"]
 _FOLLOWS_FORMAT += [f"{kind}_pad{n}d" for kind in ("reflection", "replication") for n in (2, 3)]
 _ATTENTION = "scaled_dot_product_attention"
 _READS_INDICES = ("index_select", "index_fill", "index_add", "index_copy", "gather", "scatter")

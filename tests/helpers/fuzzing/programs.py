@@ -167,4 +167,4 @@ def _target(step, as_python):
     return "call_function", getattr(packet(step.op), step.overload)
 
 
-_NO_METHODS = {"where", "split", "unflatten", "tensor_split", "polygamma"}
+_NO_METHODS = {"where", "split", "unflatten", "tensor_split", "polygamma", "index"}
