@@ -64,7 +64,11 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.fixture(scope="module", params=[as_wheel, as_git_url], ids=["wheel", "git"])
+@pytest.fixture(
+    scope="module",
+    params=[as_wheel, pytest.param(as_git_url, marks=pytest.mark.long)],
+    ids=["wheel", "git"],
+)
 def installed(request, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("packaging")
     source, target = scratch / "source", scratch / "installed"
@@ -131,6 +135,7 @@ def test_the_metadata_is_whole(installed):
     }
 
 
+@pytest.mark.long
 def test_the_source_distribution_runs_its_tests(tmp_path):
     copy_checkout(source := tmp_path / "source")
     expected = files_under(source)

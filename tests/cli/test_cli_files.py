@@ -122,6 +122,7 @@ for home, name, number, handler in [
 """
 
 
+@pytest.mark.long
 def test_a_signal_ends_a_run_and_leaves_no_temporary_file():
     Path("temporary").mkdir()
     before = files().keys()

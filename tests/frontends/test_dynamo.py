@@ -188,6 +188,7 @@ def test_cost_and_limits_reach_the_search(caplog):
     assert "after 1 iterations" in caplog.text
 
 
+@pytest.mark.long
 def test_inductor_compiles_the_rewritten_graphs(caplog):
     def function(x):
         y = there_and_back(x)

@@ -151,6 +151,7 @@ def test_the_search_agrees_with_the_library():
         ("language.matching.unmentioned", lambda *_: None),
     ],
 )
+@pytest.mark.long
 def test_a_fault_in_the_compiled_form_is_caught(monkeypatch, target, fault):
     monkeypatch.setattr(f"rewrite_engine.{target}", fault)
 

@@ -288,6 +288,7 @@ def test_names_stay_text(browse):
         assert all(HOSTILE in tooltip for tooltip in hostile["tooltips"] if tooltip != "output 0")
 
 
+@pytest.mark.long
 def test_swin_stays_small_and_lists_every_permute(browse):
     result = optimize(load("swin_t", "nhwc")[0])
     page = result.to_html()

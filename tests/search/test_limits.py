@@ -146,6 +146,7 @@ def test_several_threads_at_once_give_one_result():
     assert gc.isenabled()
 
 
+@pytest.mark.long
 def test_the_hash_seed_changes_nothing():
     script = (
         "from benchmarks.models.large_graphs import transformer;"

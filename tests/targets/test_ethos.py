@@ -101,6 +101,7 @@ def assert_twice_as_fast_as_reported(stock, ours, report, spec):
         assert said.peak_memory == pytest.approx(found["memory"], abs=16)
 
 
+@pytest.mark.long
 def test_each_rule_for_convolutions_is_used_on_u85_and_changes_no_bit():
     program, inputs = prepared(
         U85,

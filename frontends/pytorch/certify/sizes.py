@@ -23,7 +23,7 @@ _SYNONYMS = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
 
 def pinned_by_views(graph: Annotated) -> dict[Any, int]:
     """Sizes that torch records as symbolic, though the graph views them as one number."""
-    pinned = {}
+    pinned: dict[Any, int] = {}
     for node in graph.calls_of(lambda op: schemas.name_of(op) in _VIEWS):
         value, given = graph.values.get(node), [*graph.calls[node].arguments.values()][1]
         if (
@@ -31,8 +31,9 @@ def pinned_by_views(graph: Annotated) -> dict[Any, int]:
             and value._has_symbolic_sizes_strides
             and type(given) is not torch.dtype
         ):
-            for size, number in zip(value.shape, given, strict=True):
-                if type(size) is torch.SymInt and type(number) is int and number > 0:
+            sizes: Any = value.shape
+            for size, number in zip(sizes, given, strict=True):
+                if type(size) is not int and type(number) is int and number > 0:
                     pinned[size.node.expr] = number
     return pinned
 

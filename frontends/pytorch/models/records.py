@@ -78,7 +78,7 @@ class Written:
                 line = "placeholder", targets.get(source.name, source.target), (), {}
             else:
                 line = "call_function", *_call(node, [steps[i] for i in node.inputs])
-            steps[index] = graph.create_node(*line, name=f"folded_{index}")
+            steps[index] = graph.create_node(*line, f"folded_{index}")
             types[steps[index]] = _recorded(node.type)
         module: Any = SimpleNamespace(graph=graph)
         return Recipes(Annotated(module, types), {n: steps[i] for i, n in self.folded.items()})

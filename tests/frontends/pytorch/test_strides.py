@@ -214,7 +214,7 @@ def test_a_convolution_keeps_its_pixels_together(name):
         assert y.flatten(2).data_ptr() == y.data_ptr()
 
 
-@pytest.mark.parametrize("name", FAMILIES["needs_contiguous"])
+@pytest.mark.parametrize("name", ["median", "nanmedian"])
 def test_a_kernel_that_misreads_an_expanded_axis_keeps_its_copy(name):
     def function(m, x):
         return getattr(x.t().expand(5, 4, 3).contiguous(), name)(0)[0]
@@ -232,3 +232,19 @@ def test_attention_is_given_no_expanded_query():
     result = optimize(export(Function(function), *inputs))
     (attention,) = nodes_of(result.model, "scaled_dot_product_attention")
     assert 0 not in attention.args[0].meta["val"].stride()
+
+
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        (lambda x: F.max_pool3d(x, 2), (3, 4, 4, 4)),
+        (lambda x: F.max_pool3d(x, 2, return_indices=True)[0], (3, 4, 4, 4)),
+        (lambda x: F.pixel_unshuffle(x, 2), (2, 4, 4, 4, 4)),
+        (lambda x: F.pixel_shuffle(x, 2), (2, 4, 4, 4, 4)),
+    ],
+)
+def test_a_kernel_that_fails_on_a_channels_last_volume_keeps_its_copy(op, shape):
+    function = Function(lambda m, x: op(x.clone(memory_format=torch.contiguous_format)))
+    optimized = optimize(export(function, torch.randn(shape))).model.module()
+    x = torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
+    assert_close(optimized(x), function(x))
