@@ -38,7 +38,9 @@ class Written:
         ]
         claims = Claims(
             {name: old for own in each for name, old in own.equals.items()},
-            {name: rules for own in each for name, rules in own.built.items()},
+            # Nodes that only work out a size are built by no rule.
+            {name: ("",) for line in self.lines for name in line[0]}
+            | {name: rules for own in each for name, rules in own.built.items()},
             {name: rules for own in each for name, rules in own.trusted.items()},
             {name: rules for own in each for name, rules in own.gone.items()},
             functools.partial(self._edited, model),

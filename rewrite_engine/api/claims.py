@@ -44,12 +44,13 @@ def claims(pipeline: Pipeline, part: Part, names: Mapping[int, str]) -> Claims:
         if rule in others
     }
     kept = {(node.origin, node.op.name) for node in new}
-    gone = {
-        name(origin): removers.get(node.op.name, tuple(others))
-        for origin, node in enumerate(old)
-        if others and node.inputs and (origin, node.op.name) not in kept
-        if node.op.name in removers or node.op.name not in rules.conversions
-    }
+    gone = {}
+    for origin, node in enumerate(old):
+        if node.inputs and (origin, op := node.op.name) not in kept:
+            if op in removers or (others and op not in rules.conversions):
+                gone[name(origin)] = removers.get(op, tuple(others))
+            elif op in described:
+                gone[name(origin)] = (f"op {op}",)
     return Claims(equals, built, {names[i]: own for i, own in trusted.items() if i in names}, gone)
 
 

@@ -13,7 +13,7 @@ from rewrite_engine.language.evaluate import Context
 
 _FAMILY = "takes_any_layout"
 _FREE_ROLES = {"tensor", "broadcast", "fixed", "axis", "reduced", "shape", "repeats", "pads"}
-_FREE_ROLES |= {"offsets", "leading_pads", "start", "step", "picks", "indices"}
+_FREE_ROLES |= {"offsets", "leading_pads", "start", "step", "picks"}
 """Those that tie no axis of an op to a position."""
 _HORIZON = 64
 """How many nodes the search for the nearest ops looks at. That of a region has no bound."""

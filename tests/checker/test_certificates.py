@@ -220,3 +220,10 @@ def test_a_symbolic_size_that_the_graph_views_as_a_number():
 
     graph = make_fx(function, tracing_mode="symbolic")(torch.randn(4, 5, 6))
     assert optimize(graph, certify=True).report.certified
+
+
+def test_calls_that_only_a_users_description_makes_one_are_trusted(tmp_path):
+    function = Function(lambda m, x: x.renorm(2, 1, 1.0) + x.renorm(2, -1, 1.0))
+    rules = ["layout", write(tmp_path, "op renorm(self: tensor, dim: axis)")]
+    report = optimize(export(function, torch.randn(2, 3)), rules=rules, certify=True).report
+    assert report.trusted[0].rules == ("op renorm",)

@@ -97,3 +97,18 @@ def test_the_command_line_certifies_a_model_with_external_data(tmp_path, monkeyp
     onnx.save(model_with(), "in.onnx", save_as_external_data=True, size_threshold=0)
     done = CliRunner().invoke(app, ["optimize", "in.onnx", "-o", "out.onnx", "--certify", "--json"])
     assert json.loads(done.stdout)["certified"] is True
+
+
+def test_a_rank_that_only_a_transpose_told():
+    text = "g = com.microsoft.Gelu(x) t = Transpose<perm=[0,2,1]>(g) r = Relu(t)"
+    model = parsed(f"{ENDS} {{ {text} z = Transpose<perm=[0,2,1]>(r) }}")
+    report = optimize(model, certify=True).report
+    assert report.certified and report.after.permutes == 0
+
+
+def test_a_choice_between_sizes_is_trusted_by_name():
+    model = parsed(
+        "(float[1,n,1,s] x) => (float[n,1,s,1] y) { y = Transpose<perm=[1,0,3,2]>(x) }", 13
+    )
+    report = optimize(model, cost=lambda term: {"view": 0}.get(term.name), certify=True).report
+    assert "chooses between sizes" in report.trusted[0].reason

@@ -13,9 +13,9 @@ from rewrite_engine.checker.symbols import Symbols
 from rewrite_engine.checker.tensors import permuted
 from rewrite_engine.errors import VerificationError
 
-from ..shapes.analysis import Analysis
+from ..shapes.analysis import Analysis, transposed_rank
 from ..shapes.inference import Inference
-from .reading import Names, Reading
+from .reading import Names, Reading, place_of
 from .sizes import Sizes
 from .weights import Recipe, Weights
 
@@ -38,9 +38,15 @@ def certify(old: ir.Model, new: ir.Model, record: Record, inference: Inference) 
         raise VerificationError("the result has other inputs, outputs, opsets or functions")
     certificate, ledger = Certificate(), Ledger()
     sizes, weights = Sizes(Symbols(), inference.symbols), Weights(record.recipes, certificate)
-    before, after = (
-        Reading(Analysis(model, {}, inference), ledger, sizes, weights) for model in (old, new)
-    )
+    before = Reading(Analysis(old, {}, inference), ledger, sizes, weights)
+    ranks = {place_of(value): transposed_rank(value) for value in before.facts}
+
+    def told_rank(value: ir.Value) -> int:
+        """The Transpose that told it may have gone."""
+        graph, name = place = place_of(value)
+        return ranks.get((graph, record.former_names.get(place, name))) or transposed_rank(value)
+
+    after = Reading(Analysis(new, {}, inference, told_rank), ledger, sizes, weights)
     comparison = Comparison(before.side, after.side, record.claims, certificate, ledger)
     after.comparison = comparison
     after.former_names = record.former_names

@@ -23,6 +23,7 @@ from .weights import Weights
 
 Names = Mapping[tuple[str | None, str | None], str]
 """By the names of a graph and of a value in it."""
+_OF_SIZES = "it chooses between sizes in a way that the checker does not follow"
 _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -127,10 +128,10 @@ class Reading:
 
     def _draw(self, node: ir.Node) -> Hashable:
         """Tells apart calls that may give other results for the same operands."""
-        graph, name = node.graph, node.outputs[0].name if node.outputs else node.name
-        name = self.former_names.get((graph.name if graph is not None else None, name), name)
-        is_repeated = (graph, name) in self._draws
-        self._draws.add((graph, name))
+        place = place_of(node.outputs[0] if node.outputs else node)
+        name = self.former_names.get(place, place[1])
+        is_repeated = (node.graph, name) in self._draws
+        self._draws.add((node.graph, name))
         return name, is_repeated and len(self.values)
 
     def _bound(self, body: ir.Graph, key: Any, operands: Sequence[Tensor]) -> list[Tensor]:
@@ -141,11 +142,15 @@ class Reading:
         form = Form(name, [None] * len(operands))
         return [*self.ledger.results(form, [*operands], lambda: [*map(self.given, body.inputs)])]
 
+    def _compares_sizes(self, node: ir.Node) -> bool:
+        is_test = node.op_type in ("Less", "Greater", "Equal")
+        return is_test and any(self.facts[value].is_measured for value in filter(None, node.inputs))
+
     def _called(self, node: ir.Node, form: Form, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         def fresh() -> list[Tensor]:
             for value in node.outputs if self.comparison else ():
                 assert self.comparison
-                self.comparison.note_unmatched(value)
+                self.comparison.note_unmatched(value, _OF_SIZES * self._compares_sizes(node))
             return [*map(self.given, node.outputs)]
 
         results = [*self.ledger.results(form, operands, fresh)]
@@ -154,6 +159,10 @@ class Reading:
             form.key += f" with {len(node.outputs)} results"
             results += self.ledger.results(form, operands, fresh)[len(results) :]
         return results
+
+
+def place_of(named: ir.Value | ir.Node) -> tuple[str | None, str | None]:
+    return None if named.graph is None else named.graph.name, named.name
 
 
 def _read_for(value: ir.Value) -> list[ir.Value]:

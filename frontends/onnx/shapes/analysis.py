@@ -7,7 +7,7 @@ count only after an op that ONNX does not define.
 import graphlib
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,9 +29,17 @@ _NAMELESS = re.compile(r"\W*|-?\d+|none|unk|unknown|dynamic", re.IGNORECASE)
 
 class Analysis:
     def __init__(
-        self, model: ir.Model, examples: Mapping[str, Any], inference: Inference | None = None
+        self,
+        model: ir.Model,
+        examples: Mapping[str, Any],
+        inference: Inference | None = None,
+        told_rank: Callable[[ir.Value], int] | None = None,
     ) -> None:
-        """The shapes of `examples` are what symbolic sizes are priced at."""
+        """The shapes of `examples` are what symbolic sizes are priced at.
+
+        `told_rank` gives one that inference leaves open, or 0. By default, a Transpose tells it.
+        """
+        self._told_rank = told_rank or transposed_rank
         self.model = model
         self.inference = inference or Inference()
         self.symbols = self.inference.symbols
@@ -69,7 +77,7 @@ class Analysis:
             self._set(value, fact._replace(shape=fact.shape and tuple(dims)))
 
     def _set(self, value: ir.Value, fact: Fact) -> None:
-        if fact.shape is None and not fact.container and (rank := _transposed_rank(value)):
+        if fact.shape is None and not fact.container and (rank := self._told_rank(value)):
             fact = Fact(fact.dtype or ir.DataType.UNDEFINED, (None,) * rank)
         if fact.shape is not None and None in fact.shape:
             dims = [
@@ -277,7 +285,7 @@ def _noted(value: ir.Value, follows_symbols: bool, named: Mapping[str, Size]) ->
     return fact._replace(shape=tuple([n or s for n, s in zip(fact.shape, symbols, strict=True)]))
 
 
-def _transposed_rank(value: ir.Value) -> int:
+def transposed_rank(value: ir.Value) -> int:
     """A Transpose that is sure to run tells the rank of its operand."""
     for node in value.consumers():
         perm = (

@@ -50,7 +50,7 @@ def op_plan(op: OpOverload, call: Call, is_contiguous: bool) -> Plan:
     is_quiet = writes or natures.is_pure(op, call.arguments) or ASSERTS.fullmatch(name)
     plan = opaque_plan(call, natures.draws(op, call.arguments) or not is_quiet)
     is_pointwise = torch.Tag.pointwise in op.tags
-    if writes and name.endswith("_") and (is_pointwise or MEANINGS.get(name[:-1]) is pointwise):
+    if writes and name.endswith("_") and (is_pointwise or name[:-1] in MEANINGS):
         call.name = name[:-1]
     elif name == "copy_":
         call.name = "copy"
