@@ -10,11 +10,16 @@ from rewrite_engine.frontend import Part
 from rewrite_engine.pipeline import Pipeline
 from rewrite_engine.rules import CERTIFIED, FOLDER
 
+_FREED = ("free_input", "free_output")
+"""These stand for a value in whichever layout."""
+
 
 def claims(pipeline: Pipeline, part: Part, names: Mapping[int, str]) -> Claims:
     old, new, name = part.lowered.graph.nodes, part.graph.nodes, part.lowered.name
     equals = {
-        names[i]: name(n.equals) for i, n in enumerate(new) if n.equals is not None and i in names
+        names[i]: name(n.equals)
+        for i, n in enumerate(new)
+        if n.equals is not None and i in names and n.op.name not in _FREED
     }
     built = {names[i]: node.rules for i, node in enumerate(new) if node.rules and i in names}
     rules, report = pipeline.rules, pipeline.report

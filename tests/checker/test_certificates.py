@@ -227,3 +227,12 @@ def test_calls_that_only_a_users_description_makes_one_are_trusted(tmp_path):
     rules = ["layout", write(tmp_path, "op renorm(self: tensor, dim: axis)")]
     report = optimize(export(function, torch.randn(2, 3)), rules=rules, certify=True).report
     assert report.trusted[0].rules == ("op renorm",)
+
+
+def test_a_freed_output_is_not_taken_for_the_value_that_it_was():
+    def function(m, x):
+        y = (x @ x).permute(1, 3, 0, 2)
+        return y.neg().permute(2, 0, 3, 1), y
+
+    model = export(Function(function), torch.randn(6, 4, 3, 3))
+    assert optimize(model, free_outputs=[0], certify=True).report.certified

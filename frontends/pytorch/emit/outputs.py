@@ -6,8 +6,9 @@ import torch
 from torch import fx
 
 from ..lower.boundary import Boundary
+from ..lower.lowering import Lowered
 from ..ops import fakes, schemas, spelling
-from ..ops.calls import Annotated, tensors_in
+from ..ops.calls import tensors_in
 from . import gradients
 from .builder import Builder
 from .memory import Trail
@@ -23,6 +24,7 @@ _LAY_OUT = (
     "pad",
     "constant_pad_nd",
     "repeat",
+    "roll",
 )
 
 
@@ -199,12 +201,14 @@ class _Outputs:
         """Whether a call that only lays its operand out anew had a say in the node's strides."""
         lowered = self.builder.lowered
         upstream = lowered.strides.upstream(old)
-        is_laid_out = any(_lays_out(node, lowered.annotated) for node in upstream)
+        is_laid_out = any(_lays_out(node, lowered) for node in upstream)
         return is_laid_out and not all(map(lowered.strides.keeps_channels_last, upstream))
 
 
-def _lays_out(node: fx.Node, graph: Annotated) -> bool:
-    call = graph.calls.get(node)
+def _lays_out(node: fx.Node, lowered: Lowered) -> bool:
+    call = (graph := lowered.annotated).calls.get(node)
+    if call and schemas.name_of(call.op) in ("reshape", "flatten"):
+        return not lowered.strides.can_view(node)
     if not call or not (
         schemas.name_of(call.op) in _LAY_OUT or call.arguments.get("memory_format")
     ):

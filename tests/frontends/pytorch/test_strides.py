@@ -248,3 +248,14 @@ def test_a_kernel_that_fails_on_a_channels_last_volume_keeps_its_copy(op, shape)
     optimized = optimize(export(function, torch.randn(shape))).model.module()
     x = torch.randn(shape).movedim(1, -1).contiguous().movedim(-1, 1)
     assert_close(optimized(x), function(x))
+
+
+def shuffled(x):
+    return x.unflatten(3, (2, 2)).transpose(3, 4).flatten(3)
+
+
+def test_an_output_that_a_reshape_made_contiguous_stays_so():
+    x = torch.randn(2, 5, 3, 4)
+    program = export(Function(lambda m, x: shuffled(shuffled(x).relu())), x)
+    optimized = optimize(program).model.module()
+    assert all(optimized(restrided(x)).is_contiguous() for restrided in RESTRIDED)
