@@ -91,3 +91,10 @@ def test_without_the_solver_the_error_names_the_extra(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(OptionError, match="the `prove` extra"):
         check(prove=True)
+
+
+def test_a_literal_is_not_taken_for_the_dtype_of_a_shorter_overload(tmp_path):
+    found = verdict(
+        tmp_path, "index_select(x, d, arange(0, n, 1)) => slice(x, d, 0, n)  if rank(x) > 0"
+    )
+    assert found.status != "unsound", found.detail

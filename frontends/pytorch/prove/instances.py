@@ -256,6 +256,8 @@ class _Tensors(tuple[Any, ...]):
 def _may_be(value: Any, kind: str) -> bool:
     if value is None:
         return kind.startswith("Optional[")
+    if "ScalarType" in kind:
+        return isinstance(value, str)
     return "List" in kind or not isinstance(value, tuple)
 
 
