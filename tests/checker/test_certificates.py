@@ -12,7 +12,7 @@ from rule_helpers import write
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from benchmarks.suites.certificates import mutations
+from benchmarks.models import mutations
 from rewrite_engine import ModelError, OptionError, VerificationError, certify, optimize
 from rewrite_engine.frontends.pytorch.emit import folding
 from rewrite_engine.rules.core import moves

@@ -170,7 +170,9 @@ def test_grouped_query_attention(repeat, fires):
     program = torch.export.export(Function(attend), inputs, dynamic_shapes=((length,) * 3,))
     graph = spelled(fused(program, *(x[:, :, :3].contiguous() for x in inputs)))
     grouped = "scaled_dot_product_attention(x, y, z, None, 0.0, True, scale=0.3, enable_gqa=True)"
-    assert (graph == grouped) == fires
+    # The reshape's copy had a say in the output's strides, and is gone.
+    expected = f"contiguous({grouped})" if repeat is repeat_kv else grouped
+    assert (graph == expected) == fires
 
 
 def erf_part(x):

@@ -68,17 +68,17 @@ class Written:
             needed.update(nodes[index].inputs)
         steps: dict[int, fx.Node] = {}
         types: dict[fx.Node, Any] = {}
-        line: tuple[str, Any, Any, Any]
+        call: tuple[Any, Any, Any]
         for index in sorted(needed):
             if (node := nodes[index]).op.name == "free_output":
                 steps[index] = steps[node.inputs[0]]
                 continue
             if node.type.stored:
                 source = self.part.lowered.sources[node.origin]
-                line = "placeholder", targets.get(source.name, source.target), (), {}
+                kind, call = "placeholder", (targets.get(source.name, source.target), (), {})
             else:
-                line = "call_function", *_call(node, [steps[i] for i in node.inputs])
-            steps[index] = graph.create_node(*line, f"folded_{index}")
+                kind, call = "call_function", _call(node, [steps[i] for i in node.inputs])
+            steps[index] = graph.create_node(kind, *call, f"folded_{index}")
             types[steps[index]] = _recorded(node.type)
         module: Any = SimpleNamespace(graph=graph)
         return Recipes(Annotated(module, types), {n: steps[i] for i, n in self.folded.items()})

@@ -12,9 +12,9 @@ from rich.markup import escape
 
 from benchmarks import display, models, ours
 from benchmarks.isolation import CrashError, forked
+from benchmarks.models import mutations
 from benchmarks.models.architectures import from_transformers
 from benchmarks.suites import onnx
-from benchmarks.suites.certificates import mutations
 from rewrite_engine import optimize
 
 _RULES = {"layout": ours.DEFAULT, "layout, matmul": ours.WITH_MATMUL}
