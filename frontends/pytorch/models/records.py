@@ -68,17 +68,18 @@ class Written:
             needed.update(nodes[index].inputs)
         steps: dict[int, fx.Node] = {}
         types: dict[fx.Node, Any] = {}
-        call: tuple[Any, Any, Any]
         for index in sorted(needed):
             if (node := nodes[index]).op.name == "free_output":
                 steps[index] = steps[node.inputs[0]]
                 continue
+            name = f"folded_{index}"
             if node.type.stored:
                 source = self.part.lowered.sources[node.origin]
-                kind, call = "placeholder", (targets.get(source.name, source.target), (), {})
+                target = targets.get(source.name, source.target)
+                steps[index] = graph.create_node("placeholder", target, name=name)
             else:
-                kind, call = "call_function", _call(node, [steps[i] for i in node.inputs])
-            steps[index] = graph.create_node(kind, *call, f"folded_{index}")
+                op, args, kwargs = _call(node, [steps[i] for i in node.inputs])
+                steps[index] = graph.create_node("call_function", op, args, kwargs, name)
             types[steps[index]] = _recorded(node.type)
         module: Any = SimpleNamespace(graph=graph)
         return Recipes(Annotated(module, types), {n: steps[i] for i, n in self.folded.items()})
