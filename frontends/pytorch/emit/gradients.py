@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch.utils import _pytree as pytree
 
 from ..ops import fakes
@@ -27,8 +28,10 @@ def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bo
         return link.operands if is_view else []
 
     while operands := viewed(node):
-        if is_item(node, memory.graph.values):
-            return False  # One of several views.
+        if is_item(node, memory.graph.values) and _locks_views(
+            node.all_input_nodes[0], memory, run
+        ):
+            return False
         node = operands[0]
     if node.op.startswith("call") and _saves(node, node, memory, run):
         return False
@@ -40,6 +43,16 @@ def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bo
             elif user.op.startswith("call") and _saves(user, member, memory, run):
                 return False
     return True
+
+
+def _locks_views(call: fx.Node, memory: Memory, run: Run) -> bool:
+    """Autograd forbids a write to one of the views of `split`, but not of `tensor_split`."""
+    try:
+        with torch.enable_grad():
+            views = tensors_in(run(call, _operands(call, memory)))
+        return any(_get_creation_meta(view) != CreationMeta.DEFAULT for view in views)
+    except Exception:
+        return True
 
 
 def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
@@ -57,15 +70,19 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
 
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-            given = {
-                source: pytree.tree_map_only(torch.Tensor, _tracked, values[source])
-                for source in call.all_input_nodes
-            }
+            given = _operands(call, memory)
             given[call] = run(call, given)
     except Exception:
         return True
     storages = set(map(fakes.storage_of, tensors_in(given[subject])))
     return any(fakes.storage_of(tensor) in storages for tensor in saved)
+
+
+def _operands(call: fx.Node, memory: Memory) -> dict[fx.Node, Any]:
+    return {
+        source: pytree.tree_map_only(torch.Tensor, _tracked, memory.graph.values[source])
+        for source in call.all_input_nodes
+    }
 
 
 def _tracked(fake: torch.Tensor) -> torch.Tensor:

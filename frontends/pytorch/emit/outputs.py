@@ -25,6 +25,9 @@ _LAY_OUT = (
     "constant_pad_nd",
     "repeat",
     "roll",
+    "channel_shuffle",
+    "pixel_shuffle",
+    "pixel_unshuffle",
 )
 
 

@@ -259,3 +259,10 @@ def test_an_output_that_a_reshape_made_contiguous_stays_so():
     program = export(Function(lambda m, x: shuffled(shuffled(x).relu())), x)
     optimized = optimize(program).model.module()
     assert all(optimized(restrided(x)).is_contiguous() for restrided in RESTRIDED)
+
+
+def test_an_output_that_a_shuffle_made_contiguous_stays_so():
+    x = torch.randn(2, 2, 3)
+    optimized = optimize(export(Function(lambda m, x: torch.channel_shuffle(x.relu(), 2)), x))
+    module = optimized.model.module()
+    assert all(module(restrided(x)).is_contiguous() for restrided in RESTRIDED)

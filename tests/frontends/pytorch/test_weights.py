@@ -146,3 +146,16 @@ def test_a_called_module_keeps_its_backward_hook():
     model[0].register_full_backward_pre_hook(lambda _, gradients: (gradients[0] * 3,))
     traced = fx.symbolic_trace(model)
     assert_close(torch.autograd.grad(optimize(traced, x).model(x).sum(), x)[0], x * 0 + 3)
+
+
+def test_a_part_of_tensor_split_can_still_be_written_before_the_backward_pass():
+    def function(m, x):
+        y = x.softmax(1)
+        return torch.cat([y[:1], y[1:]]).tensor_split(2)[0]
+
+    x = torch.randn(4, 3, requires_grad=True)
+    optimized = optimize(export(Function(function), x)).model.module()
+    found, expected = (
+        torch.autograd.grad(y.mul_(2).square().sum(), x) for y in (optimized(x), function(None, x))
+    )
+    assert_close(found, expected)
