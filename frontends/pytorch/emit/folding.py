@@ -217,7 +217,8 @@ def _is_foldable(
     if node.op.variant == OPAQUE or not all(index in leaves for index in node.inputs):
         return False
     if node.op.name in CONVERSIONS:
-        return True
+        # An empty constant has views of any size, symbolic ones too.
+        return all(type(size) is int for size in node.type.shape)
     if lowered.dialect.can_fold and trained.isdisjoint(node.inputs):
         return can_run_ahead(node.op)
     # A cut or arithmetic that a rule has moved from run time onto weights, if they do not grow.

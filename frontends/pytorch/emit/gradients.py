@@ -28,9 +28,7 @@ def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bo
         return link.operands if is_view else []
 
     while operands := viewed(node):
-        if is_item(node, memory.graph.values) and _locks_views(
-            node.all_input_nodes[0], memory, run
-        ):
+        if is_item(node, memory.graph.values) and _is_locked(node, memory, run):
             return False
         node = operands[0]
     if node.op.startswith("call") and _saves(node, node, memory, run):
@@ -45,8 +43,9 @@ def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bo
     return True
 
 
-def _locks_views(call: fx.Node, memory: Memory, run: Run) -> bool:
+def _is_locked(item: fx.Node, memory: Memory, run: Run) -> bool:
     """Autograd forbids a write to one of the views of `split`, but not of `tensor_split`."""
+    call = item.all_input_nodes[0]
     try:
         with torch.enable_grad():
             views = tensors_in(run(call, _operands(call, memory)))
@@ -85,8 +84,9 @@ def _operands(call: fx.Node, memory: Memory) -> dict[fx.Node, Any]:
     }
 
 
-def _tracked(fake: torch.Tensor) -> torch.Tensor:
+def _tracked(fake: Any) -> Any:
     """Like it, with a gradient, and no leaf, which could not be written in place."""
     if not (fake.is_floating_point() or fake.is_complex()):
         return fake
-    return fake.detach().requires_grad_().clone()
+    with fakes.faking(fake.fake_mode):
+        return fake.detach().requires_grad_().clone()

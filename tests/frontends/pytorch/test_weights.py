@@ -10,6 +10,7 @@ from fuzzing import checks
 from optimizing import Function, calls, export, weight
 from torch import fx, nn
 from torch.export.experimental import _export_forward_backward
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.passes.utils.source_matcher_utils import get_source_partitions
 from torch.testing import assert_close
 
@@ -159,3 +160,32 @@ def test_a_part_of_tensor_split_can_still_be_written_before_the_backward_pass():
         torch.autograd.grad(y.mul_(2).square().sum(), x) for y in (optimized(x), function(None, x))
     )
     assert_close(found, expected)
+
+
+def test_asking_what_autograd_saves_leaves_no_guard():
+    def function(m, x, z):
+        y = torch.einsum("...b,z->...zb", x.t(), m.w).permute(1, 2, 0).transpose(0, 1)
+        pooled = F.avg_pool2d(torch.einsum("abc,bz->bcza", y, z.t()), [2, 7], [2, 1], [1, 2])
+        return pooled.transpose(0, -1), y, pooled
+
+    trace = make_fx(
+        Function(function, w=weight(2)), tracing_mode="symbolic", _allow_non_fake_inputs=True
+    )
+    model = trace(torch.randn(7, 2, requires_grad=True), torch.randn(2, 2, requires_grad=True))
+    before = checks.snapshot(model)
+    optimize(model)
+    assert checks.snapshot(model) == before
+
+
+def test_an_empty_weight_is_not_folded_to_a_symbolic_shape():
+    class Empty(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.empty = nn.Parameter(torch.randn(0, 3, 2), requires_grad=False)
+
+        def forward(self, x):
+            wide = self.empty.expand(x.size(0), 0, 3, 2)
+            return wide.clone(memory_format=torch.contiguous_format).view(0).neg()
+
+    model = optimize(fx.symbolic_trace(Empty()), torch.randn(7, 2), rules="fusion").model
+    assert model(torch.randn(5, 2)).shape == (0,)
