@@ -236,3 +236,12 @@ def test_a_freed_output_is_not_taken_for_the_value_that_it_was():
 
     model = export(Function(function), torch.randn(6, 4, 3, 3))
     assert optimize(model, free_outputs=[0], certify=True).report.certified
+
+
+@pytest.mark.xfail(raises=VerificationError, strict=True, reason="the checker solves no equation")
+def test_a_view_that_ties_symbols_to_each_other_is_certified():
+    def function(x):
+        return x.clone(memory_format=torch.contiguous_format).view(-1).neg().view(x.size(0) * 4)
+
+    graph = make_fx(function, tracing_mode="symbolic")(torch.randn(7, 2, 2))
+    assert optimize(graph, certify=True).report.certified

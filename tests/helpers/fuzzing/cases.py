@@ -68,7 +68,10 @@ def cases(draw, route):
 
 @functools.cache
 def _integers(count):
-    return st.integers(0, count - 1)
+    # Hypothesis mixes in the constants of whatever source is imported, which depends on the tests
+    # that ran before. None lies in this range, so a seed always gives the same programs.
+    start = 3**25
+    return st.integers(start, start + count - 1).map(lambda number: number - start)
 
 
 def _try_compiled(case):
