@@ -54,6 +54,11 @@ def inserting(row: str) -> str:
     return f"(set {row} ())"
 
 
+def uniting(left: str, right: str) -> str:
+    """Given a variable, egglog files a new e-node under it, with no e-class to make and merge."""
+    return f"(let united {left}) (union united {right})"
+
+
 @functools.lru_cache(maxsize=1 << 10)
 def numbered(prefix: str, count: int) -> tuple[str, ...]:
     return tuple([f"{prefix}{index}_" for index in range(count)])
@@ -145,6 +150,7 @@ class EGraph:
         self._rulesets: dict[str | int, str] = {UPKEEP: "basics"}
         self._joining: dict[str | int, list[str]] = defaultdict(list)
         """By phase: the rules that are not in its ruleset yet."""
+        self._phases: dict[str, str | int] = {}
         self._ruleset_numbers = itertools.count()
         self._schedule = ""
         self._uncounted: list[int] = []
@@ -173,6 +179,7 @@ class EGraph:
         rule = f'(ruleset {name}) (rule ({body}) ({actions}) :ruleset {name} :name "{name}")'
         if self.declare(rule) and phase is not None:
             self._joining[phase].append(name)
+            self._phases[name] = phase
         return name
 
     def asking(self, key: list[str]) -> str:
@@ -239,6 +246,18 @@ class EGraph:
         changed, matches, size, questions = self._database.run(self._schedule, "Node", self._asking)
         return Step(changed, size, matches, questions, bool(matches.get(self._crowding)))
 
+    def sprint(self, rules: Container[str], rounds: int) -> dict[str, int]:
+        """Rounds of these rules alone, with no shape named and nothing asked. Gives their matches.
+
+        The others catch up at the next step.
+        """
+        members: dict[str | int, list[str]] = {UPKEEP: ["basics"]}
+        for rule, phase in self._phases.items():
+            if rule in rules and phase != ASK and (isinstance(phase, str) or phase >= 0):
+                members.setdefault(phase, []).append(rule)
+        rulesets = {phase: self._combined(own) for phase, own in members.items()}
+        return self._database.run(f"(repeat {rounds} {_round(rulesets)})", "Node", {}).matches
+
     def _send_rows(self) -> None:
         lines = defaultdict(list)
         for relation in self._relations.values():
@@ -248,17 +267,23 @@ class EGraph:
             self._database.insert(table, b"".join(parts))
 
     def _reschedule(self) -> None:
-        rulesets = self._rulesets
         for phase, rules in self._joining.items():
-            members = " ".join([rulesets.get(phase, ""), *rules])
-            rulesets[phase] = f"phase{next(self._ruleset_numbers)}_"
-            self._database.queue(f"(unstable-combined-ruleset {rulesets[phase]} {members})")
+            self._rulesets[phase] = self._combined([self._rulesets.get(phase, ""), *rules])
         self._joining.clear()
-        runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
-        runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
-        stages = sorted(phase for phase in runs if isinstance(phase, int))
-        phases: list[str | int] = [APPLY, UPKEEP, *stages, ASK]
-        self._schedule = f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"
+        self._schedule = _round(self._rulesets)
+
+    def _combined(self, members: list[str]) -> str:
+        name = f"phase{next(self._ruleset_numbers)}_"
+        self._database.queue(f"(unstable-combined-ruleset {name} {' '.join(members)})")
+        return name
 
     def read(self) -> Contents:
         return Contents(self._database)
+
+
+def _round(rulesets: dict[str | int, str]) -> str:
+    runs = {phase: f"(run {ruleset})" for phase, ruleset in rulesets.items()}
+    runs[UPKEEP] = f"(saturate {runs[UPKEEP]})"
+    stages = sorted(phase for phase in runs if isinstance(phase, int))
+    phases: list[str | int] = [APPLY, UPKEEP, *stages, ASK]
+    return f"(seq {' '.join(runs[phase] for phase in phases if phase in runs)})"

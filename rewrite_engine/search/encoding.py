@@ -11,7 +11,7 @@ from rewrite_engine.ir.terms import OPAQUE, Graph, Signature
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.index_maps import inverted
 from rewrite_engine.layouts.spelling import map_of
-from rewrite_engine.search.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, numbered
+from rewrite_engine.search.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, numbered, uniting
 from rewrite_engine.search.joins import matches_atom, variable
 from rewrite_engine.search.outlines import Part
 from rewrite_engine.search.rearrangements import Rearrangements
@@ -67,8 +67,10 @@ class Encoder:
                 egraph.add_rule(None, unions("a", "b"), "(union (Ref a) (Ref b))")
                 for _ in equal[:1]
             ],
-            egraph.add_rule(None, nodes("id", "s", "a"), "(union (Ref id) (Node s (Ref a)))"),
-            egraph.add_rule(None, pairs("id", "l", "r"), "(union (Ref id) (Pair (Ref l) (Ref r)))"),
+            egraph.add_rule(None, nodes("id", "s", "a"), uniting("(Ref id)", "(Node s (Ref a))")),
+            egraph.add_rule(
+                None, pairs("id", "l", "r"), uniting("(Ref id)", "(Pair (Ref l) (Ref r))")
+            ),
             *([layouts.name_given_shapes(graph, refs)] if layouts else []),
         )
         return refs, tops

@@ -7,7 +7,7 @@ from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
 from rewrite_engine.language.matching import Hole, Matched
 from rewrite_engine.layouts.index_maps import IndexMap, inverted, then
 from rewrite_engine.layouts.spelling import VIEW, map_of, rearranges
-from rewrite_engine.search.egraph import NO_OPERANDS
+from rewrite_engine.search.egraph import NO_OPERANDS, uniting
 from rewrite_engine.search.joins import variable
 from rewrite_engine.search.signatures import edge_signature
 
@@ -44,7 +44,7 @@ class Outliner:
             left = _along(left, [*map(inverted, reversed(maps))], root, _is_anchor(base))
             maps = []
         right = _along(self._outline(base), maps, base, False)
-        return f"(union {left[0]} {right[0]})", left[1] + right[1]
+        return uniting(left[0], right[0]), left[1] + right[1]
 
     def _unwrapped(self, value: Value) -> tuple[Value, list[IndexMap]]:
         """What a chain of views and permutes starts from, and its maps: mostly one, or none."""

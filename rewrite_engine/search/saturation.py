@@ -26,6 +26,10 @@ from rewrite_engine.search.signatures import Signatures
 
 _PROLIFIC = 1000
 """Matches in one round from which a rule may be stopped to leave room for the others."""
+_QUIET = 32
+"""Steps in a row with no question, after which egglog runs alone"""
+_SPRINT = 256
+"""for so many rounds at a time."""
 
 
 def search(
@@ -128,12 +132,13 @@ class _Runner:
         result, limits = self.result, self.limits
         reached = self.egraph.await_equal([(self.refs[a], self.refs[b]) for a, b in goal])
         node_limit = limits.node_limit(len(result.graph.nodes))
+        quiet: list[Step] = []
         while self.index_new_signatures(deadline):
             self.joins.extend()
             step = self.egraph.step()
             if step.is_crowded:
                 result.stop_reason = result.stop_reason.joined(StopReason.LAYOUT_LIMIT)
-            pending = self.count_matches(step)
+            pending = self.count_matches(step.matches)
             if step.matches.get(reached) or not (self.joins.note(step) or pending or step.changed):
                 return
             if step.size > node_limit:
@@ -146,7 +151,21 @@ class _Runner:
             self.stop_prolific_rules(pending, room=node_limit - step.size)
             if step.questions:
                 self.answer_all(step.questions, deadline)
+            quiet = [] if step.questions else [*quiet[1 - _QUIET :], step]
+            if len(quiet) == _QUIET and limits.iterations is None:
+                self.sprint(quiet)
         result.stop_reason = StopReason.TIME_LIMIT
+
+    def sprint(self, steps: list[Step]) -> None:
+        """Goes on with the few rules that these steps used, which have asked nothing new.
+
+        That is a permute on its way down a long chain, one op a round. Users' rules stay out:
+        one might explode, and nothing can stop egglog.
+        """
+        used = {rule for step in steps for rule, count in step.matches.items() if count}
+        used -= {rule for rule, query in self.joins.counters.items() if not query.rule.is_built_in}
+        matches = self.egraph.sprint(used, _SPRINT)
+        self.result.iterations += _SPRINT * bool(self.count_matches(matches))
 
     def index_new_signatures(self, deadline: float) -> bool:
         """Tells the e-graph which p-nodes each new signature fits. False if time ran out."""
@@ -167,12 +186,10 @@ class _Runner:
             index.add(number)
         return False
 
-    def count_matches(self, step: Step) -> Counter[str]:
+    def count_matches(self, matches: dict[str, int]) -> Counter[str]:
         pending: Counter[str] = Counter()
         for counter, query in self.joins.counters.items():
-            if (
-                count := step.matches.get(counter)
-            ) and query.rule.name not in self.result.stopped_rules:
+            if (count := matches.get(counter)) and query.rule.name not in self.result.stopped_rules:
                 pending[query.rule.name] += count
         self.result.matches.update(pending)
         return pending

@@ -13,6 +13,7 @@ from rule_helpers import run, write
 
 from benchmarks.models import large_graphs
 from rewrite_engine import Call, Limits, OpPattern, OptionError, Rule, Var, optimize
+from rewrite_engine.search.egraph import EGraph
 
 x, y, z = map(Var, "xyz")
 
@@ -185,3 +186,13 @@ def test_a_cost_function_steers_extraction():
         return 1e9 if term.name == "sin" and term.shape[-1] == 4 else None
 
     assert optimized(chain, torch.randn(2, 3, 5, 4), cost=cost).report.after.permutes == 2
+
+
+def test_two_permutes_meet_across_a_long_chain_in_few_steps(monkeypatch):
+    steps, step = [], EGraph.step
+    monkeypatch.setattr(EGraph, "step", lambda self: steps.append(self) or step(self))
+    module, inputs = large_graphs.pointwise_chain(1200)
+    result = optimize(module)
+    assert (result.report.after.permutes, result.report.optimal) == (0, True)
+    assert torch.allclose(*result.model(*inputs), *module(*inputs))
+    assert len(steps) < 60 and result.report.iterations >= 599
