@@ -2,61 +2,24 @@
 
 import os
 import random
-from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 import pytest
-from fuzzing.onnx_graphs import drawn_model
-from onnx_models import assert_close, feed_for, interface, is_valid, parsed, session
+from fuzzing.onnx_cases import try_onnx_case
+from onnx_models import feed_for, parsed, session
 
-from rewrite_engine import Limits, certify, optimize
 from rewrite_engine.frontends.onnx.ops import spelling
 from rewrite_engine.frontends.onnx.shapes.analysis import Analysis
 from rewrite_engine.rules.core import moves
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "400")) // 4
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
-PRICES = Path(__file__).with_name("prices.rules")
-
-
-def dear_transposes(term):
-    """So that rules go to any length, and past the lines that forbid a view."""
-    return {"permute": 1e9, "view": 0}.get(term.name)
-
-
-OPTIONS = [
-    {},
-    {},
-    {"rules": ["layout", "matmul"]},
-    {"rules": ["layout", "matmul"], "cost": dear_transposes},
-    {"fold_constants": False},
-    {"target": PRICES},
-    {"limits": Limits(iterations=2)},
-]
-
-
-def try_case(number):
-    chance = random.Random(f"{SEED} {number}")
-    (model, feeds), options = drawn_model(chance), chance.choice(OPTIONS)
-    try:
-        result = optimize(model, **options)
-        assert is_valid(result.model)
-        assert interface(result.model) == interface(model)
-        assert result.report.after.cost <= result.report.before.cost * (1 + 1e-9)
-        old, new = session(model), session(result.model)
-        for feed in feeds:
-            assert_close(new.run(None, feed), old.run(None, feed))
-        assert all("with itself" in step.reason for step in certify(model, result).trusted)
-    except Exception as error:
-        error.add_note(f"case {number} with {options}:\n{onnx.printer.to_text(model)}")
-        raise
-    return result.report
 
 
 @pytest.mark.fuzz
 def test_no_graph_is_changed_for_the_worse():
-    reports = list(map(try_case, range(EXAMPLES)))
+    reports = [try_onnx_case(SEED, number) for number in range(EXAMPLES)]
     assert sum(r.after.permutes < r.before.permutes for r in reports) > EXAMPLES / 4
 
 
@@ -78,7 +41,8 @@ def pads_as_they_are(op, arguments, *rest, written=spelling.written):
 def test_a_seeded_fault_is_found(monkeypatch, module, name, fault):
     monkeypatch.setattr(module, name, fault)
     with pytest.raises(Exception, match="case "):
-        list(map(try_case, range(300)))
+        for number in range(300):
+            try_onnx_case(SEED, number)
 
 
 def drawn_window(chance):
