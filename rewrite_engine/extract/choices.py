@@ -41,6 +41,8 @@ class Solution:
     slack: float = 0.0
     """How much a better solution could save at most."""
     ran_out_of_time: bool = False
+    is_wide: bool = False
+    """Whether it took two steps."""
 
 
 class Choices:
@@ -126,6 +128,8 @@ class Choices:
         readers = len(self.read.get(number, ())) + len(self.needed.get(number, ()))
         problem = self.structure.problem
         if readers < 2 or len(forms) < 2 or not forms[0].signature.type.dtype:
+            return 0
+        if number in self.conversions.priced and not self.conversions.recomputes:
             return 0
         layouts = list(dict.fromkeys([form.layout for form in forms]))
         cheapest = min(forms, key=lambda form: form.cost)

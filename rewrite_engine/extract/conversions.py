@@ -67,6 +67,8 @@ class Conversions:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.priced: set[int] = set()
+        self.recomputes = True
+        """Whether a value may be computed again to spare a conversion of several permutes."""
         self._given: dict[int, dict[int, Option]] = defaultdict(dict)
         """The graph's own, by the layout that they make and that they read."""
         for option in problem.given_conversions:
@@ -120,8 +122,8 @@ class Conversions:
         apart = [(numbers[a], numbers[b]) for a, b in pairs if self._are_apart(value, a, b)]
         # Past that, the value had better be computed again, which an estimate leaves out.
         again = min([form.cost for form in problem.forms[value] if form.cost], default=0.0)
-        further = min(least, max(again - least, 0.0)) if apart else 0.0
-        return Estimate(permute, view, tuple(likeness), tuple(apart), further)
+        further = min(least, max(again - least, 0.0)) if self.recomputes else least
+        return Estimate(permute, view, tuple(likeness), tuple(apart), further * bool(apart))
 
     def _are_apart(self, value: int, start: int, end: int) -> bool:
         m = self._map(start, end)

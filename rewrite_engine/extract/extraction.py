@@ -75,7 +75,12 @@ def _solve(
         solution = choose(problem, conversions, admits, tables, deadline)
         chosen = plan(problem, conversions, solution)
         if chosen is not None or len(conversions.priced) == priced:
+            solution.slack += 0 if conversions.recomputes else math.inf
             return chosen, solution
+        if solution.is_wide and conversions.recomputes and math.inf not in problem.given_costs:
+            # Weighing each such value's second computation would take the solver many seconds.
+            conversions.recomputes = False
+            conversions.priced.clear()
         if (solves := solves + 1) == _ESTIMATES:
             conversions.priced.update(problem.value)
     return None, Solution(ran_out_of_time=True)

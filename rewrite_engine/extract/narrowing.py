@@ -48,6 +48,7 @@ def choose(
     if second.ran_out_of_time:
         return first
     second.slack, second.ran_out_of_time = first.slack, first.ran_out_of_time
+    second.is_wide = True
     return second
 
 

@@ -249,3 +249,17 @@ def test_many_readers_of_one_value_need_no_integer_program(monkeypatch):
     monkeypatch.setattr(program, "solve_part", None)
     graph = captured(lambda x: [(x.t() + i).t() for i in range(60)], torch.randn(2, 3))
     assert optimize(graph).report.after.permutes == 0
+
+
+def test_a_wide_problem_with_a_wrong_estimate_gets_the_same_cost_but_no_proof(monkeypatch):
+    def function(x):
+        """Together, the two permutes need eight axes."""
+        y = x.view(2, 3, 2, 3, 36).permute(3, 1, 0, 2, 4).reshape(36, 2, 3, 2, 3).neg()
+        return y.permute(4, 2, 0, 1, 3).permute(0, 1, 2, 4, 3).tril()
+
+    x = torch.randn(36, 36)
+    exact = optimized(function, x).report
+    monkeypatch.setattr(narrowing, "LARGEST_TABLE", -1)
+    wide = optimized(function, x).report
+    assert (exact.optimal, wide.optimal, wide.gap) == (True, False, 1)
+    assert wide.after.cost == exact.after.cost < exact.before.cost
