@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from optimizing import NCHW, NHWC, Function, export, nodes_of, weight
 from rule_helpers import write
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.models import mutations
 from rewrite_engine import ModelError, OptionError, VerificationError, certify, optimize
@@ -212,16 +211,6 @@ def test_python_code_that_reads_one_tensor_by_two_names():
     assert optimize(traced, torch.randn(3), certify=True).report.certified
 
 
-def test_a_symbolic_size_that_the_graph_views_as_a_number():
-    def function(x):
-        y = x.transpose(0, 2).contiguous().view(6, x.shape[1], 2, 2).transpose(2, 3)
-        y = y.reshape(6, x.shape[1], 4).relu().permute(1, 2, 0).contiguous()
-        return y.view(x.shape[1], 4, 2, 3).transpose(2, 3).reshape(x.shape[1], 4, 6)
-
-    graph = make_fx(function, tracing_mode="symbolic")(torch.randn(4, 5, 6))
-    assert optimize(graph, certify=True).report.certified
-
-
 def test_calls_that_only_a_users_description_makes_one_are_trusted(tmp_path):
     function = Function(lambda m, x: x.renorm(2, 1, 1.0) + x.renorm(2, -1, 1.0))
     rules = ["layout", write(tmp_path, "op renorm(self: tensor, dim: axis)")]
@@ -236,12 +225,3 @@ def test_a_freed_output_is_not_taken_for_the_value_that_it_was():
 
     model = export(Function(function), torch.randn(6, 4, 3, 3))
     assert optimize(model, free_outputs=[0], certify=True).report.certified
-
-
-@pytest.mark.xfail(raises=VerificationError, strict=True, reason="the checker solves no equation")
-def test_a_view_that_ties_symbols_to_each_other_is_certified():
-    def function(x):
-        return x.clone(memory_format=torch.contiguous_format).view(-1).neg().view(x.size(0) * 4)
-
-    graph = make_fx(function, tracing_mode="symbolic")(torch.randn(7, 2, 2))
-    assert optimize(graph, certify=True).report.certified

@@ -2,22 +2,26 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
+from rewrite_engine.checker.cases import Equation, in_each_case
 from rewrite_engine.checker.certificate import Certificate, Claims
 from rewrite_engine.checker.comparison import Comparison
+from rewrite_engine.checker.symbols import Symbols
 from rewrite_engine.checker.tensors import permuted
 from rewrite_engine.errors import ModelError, VerificationError
 
 from ..lower.propagate import needs_running, run_on
 from ..ops import fakes
 from ..ops.calls import GUARDS, Annotated, attribute
+from .equations import equations_of
 from .reading import Reading, Shared
-from .sizes import Sizes, pinned_by_views
+from .sizes import Sizes
 from .weights import Recipes, Weights
 
 _AT_THE_EXAMPLE = "the graphs were compared at the sizes of the example inputs only"
@@ -39,21 +43,26 @@ class Record:
 def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certificate:
     """`old` and `new` are both programs or both modules. `annotated` has the types of `old`."""
 
-    def at(fixed: Mapping[Any, int], *caveats: str) -> Certificate:
-        certificate = Certificate(caveats=[*caveats])
+    def check(fixed: Mapping[Any, int], symbols: Symbols, equations: list[Equation]) -> Certificate:
+        certificate = Certificate(caveats=[_AT_THE_EXAMPLE] * bool(fixed))
         with fakes.for_real(), torch.no_grad():
-            check = _Check(Shared(Sizes(fixed)), certificate, old, annotated, new, record)
-            check.run()
-        certificate.placements = check.comparison.placements
+            own = _Check(Shared(Sizes(symbols, fixed)), certificate, old, annotated, new, record)
+            try:
+                own.run()
+            except VerificationError:
+                # Not those of a body, which may never run.
+                equations += equations_of(own.old.planned)
+                raise
+        certificate.placements = own.comparison.placements
         return certificate
 
     try:
-        return at(pinned_by_views(annotated))
+        return in_each_case(partial(check, {}))
     except VerificationError:
         # Such a graph may run only at some sizes, and records nothing of which.
         if not (annotated.sizes_are_guessed and annotated.hints):
             raise
-    return at({symbol: int(size) for symbol, size in annotated.hints.items()}, _AT_THE_EXAMPLE)
+    return check({symbol: int(size) for symbol, size in annotated.hints.items()}, Symbols(), [])
 
 
 class _Model:

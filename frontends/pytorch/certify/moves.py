@@ -29,6 +29,7 @@ from .calls import Call, Computed, Kind, Move, Site
 Meaning = Callable[[Call], Move | Computed]
 MEANINGS: dict[str, Meaning] = {}
 means = functools.partial(meanings.given_to, MEANINGS)
+VIEWS = "view _unsafe_view reshape view_as reshape_as ravel flatten unflatten squeeze unsqueeze"
 
 
 def on_first(function: Callable[..., Any], *arguments: Any) -> Move:
@@ -91,7 +92,7 @@ def _axes(given: Any, rank: int) -> list[int]:
     return [axis_of(axis, rank) for axis in ([given] if isinstance(given, int) else given)]
 
 
-@means("view _unsafe_view reshape view_as reshape_as ravel flatten unflatten squeeze unsqueeze")
+@means(VIEWS)
 def _view(call: Call) -> Move:
     shape, rank = call.shape, call.rank
     match call.name:

@@ -64,6 +64,8 @@ class Reading:
         self.effects: tuple[fx.Node | None, Any] = None, shared.no_effects
         """The last call that draws or has an effect, and a value that depends on them all."""
         self.comparison: Comparison | None = None
+        self.planned: list[tuple[Call, Plan]] = []
+        """The distinct calls of ops, less those of an operand that a write may have reshaped."""
 
     def read(self, leaves: Mapping[fx.Node, tuple[Hashable, Any]]) -> None:
         """`leaves` has what each input and weight is to the caller, and its value."""
@@ -78,9 +80,12 @@ class Reading:
                 if comparison and comparison.may_trust:
                     values[node] = comparison.settled(node)
                 if memory:
-                    if any(memory.read(n) is not values[n] for n in node._input_nodes):
+                    if self._reads_written(node):
                         self.constants.unknown.add(node)
                     memory.add_call(node, written_as, values[node])
+
+    def _reads_written(self, node: fx.Node) -> bool:
+        return any(self.now(source) is not self.values[source] for source in node._input_nodes)
 
     def _call(self, node: fx.Node) -> tuple[Any, Hashable]:
         graph, shared, now = self.graph, self.shared, self.now
@@ -123,7 +128,10 @@ class Reading:
             name = schemas.name_of(call.op)
             sees_strides = name.startswith("as_strided")
             is_contiguous = sees_strides and _is_contiguous(graph.values[call.arguments["self"]])
-            plan = op_plan(call.op, Call(name, arguments, recorded, self.is_old), is_contiguous)
+            own = Call(name, arguments, recorded, self.is_old)
+            plan = op_plan(call.op, own, is_contiguous)
+            if not self._reads_written(node):
+                self.planned.append((own, plan))
             if sees_strides:
                 return plan
         else:
@@ -179,7 +187,7 @@ class Reading:
             moved = plan.move(operands, Site(self.shared.ledger, node.name, contents))
         except MISFITS:
             return None
-        if not plan.is_confirmed:
+        if not plan.is_confirmed or self.memory:
             # Otherwise the move holds for some sizes only, or an op has reshaped its operand.
             shapes = [
                 [x.shape for x in _tensors(y)]

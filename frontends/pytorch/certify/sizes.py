@@ -10,42 +10,18 @@ import torch
 from rewrite_engine.checker.symbols import Symbols
 from rewrite_engine.checker.tensors import Shape, Source, Tensor, whole
 
-from ..ops import schemas
-from ..ops.calls import Annotated
 from .calls import Kind
 
-_VIEWS = ("view", "view_copy", "_unsafe_view", "reshape")
 _EXACT = (operator.add, operator.sub, operator.mul, operator.neg, operator.pow)
 _KINDS: dict[Any, str] = {operator.floordiv: "FloorDiv", operator.mod: "Mod"}
 _KINDS |= {torch.sym_max: "Max", torch.sym_min: "Min"}
 _SYNONYMS = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
 
 
-def pinned_by_views(graph: Annotated) -> dict[Any, int]:
-    """Sizes that torch records as symbolic, though the graph views them as one number."""
-    pinned: dict[Any, int] = {}
-    for node in graph.calls_of(lambda op: schemas.name_of(op) in _VIEWS):
-        value, given = graph.values.get(node), [*graph.calls[node].arguments.values()][1]
-        if (
-            torch.is_tensor(value)
-            and value._has_symbolic_sizes_strides
-            and type(given) is not torch.dtype
-        ):
-            sizes: Any = value.shape
-            for size, number in zip(sizes, given, strict=True):
-                if type(size) is not int and type(number) is int and number > 0:
-                    pinned[size.node.expr] = number
-    return pinned
-
-
 class Sizes:
-    def __init__(self, fixed: Mapping[Any, int]) -> None:
-        """The `fixed` sizes stand for these numbers, and other symbols for any."""
-        self._symbols = Symbols()
-        self._numbers: dict[Any, int] = dict(fixed)
-        self._known: dict[int, int] = {}
-        self._known = {self._worked_out(size): number for size, number in fixed.items()}
-        """For when the result works a fixed size out anew."""
+    def __init__(self, symbols: Symbols, fixed: Mapping[Any, int]) -> None:
+        """Torch's symbols that are `fixed` stand for these numbers, and others for any."""
+        self._symbols, self._numbers = symbols, dict(fixed)
 
     def number(self, size: Any) -> int:
         return size if type(size) is int else self._evaluated(size.node.expr)
@@ -81,12 +57,12 @@ class Sizes:
 
     def applied(self, function: Any, sizes: Sequence[int]) -> int | None:
         if function in _EXACT:
-            return int(function(*sizes))
+            return self._symbols.resolved(int(function(*sizes)))
         return self._function(_KINDS[function], sizes) if function in _KINDS else None
 
     def _evaluated(self, expression: Any) -> int:
         if expression not in self._numbers:
-            self._numbers[expression] = self._worked_out(expression)
+            self._numbers[expression] = self._symbols.resolved(self._worked_out(expression))
         return self._numbers[expression]
 
     def _worked_out(self, expression: Any) -> int:
@@ -105,4 +81,4 @@ class Sizes:
     def _function(self, kind: str, sizes: Sequence[int]) -> int:
         if kind in ("Max", "Min"):
             return self._symbols.chosen(kind, sizes)
-        return self._known.get(found := self._symbols.divided(kind, *sizes), found)
+        return self._symbols.resolved(self._symbols.divided(kind, *sizes))
