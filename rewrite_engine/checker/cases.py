@@ -4,8 +4,10 @@ A graph that views `[a, b]` as `[2, -1]` runs if `a` is `2 * t`, or if `b` is. T
 cover all positive solutions, so a result that is right in each is right wherever the input runs.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from rewrite_engine.checker.certificate import Certificate
 from rewrite_engine.checker.symbols import LARGEST_STATIC, Case, Symbols, primes
@@ -18,15 +20,26 @@ _MOST_CASES = 1000
 _LARGEST_FACTORED = 1 << 40
 
 
-def in_each_case(check: Callable[[Symbols, list[Equation]], Certificate]) -> Certificate:
-    """`check` adds the input's equations to the list. A case is split only if it fails."""
+class Conditions(NamedTuple):
+    """Under which the input runs, and has the types that were recorded."""
+
+    equations: list[Equation]
+    differences: list[int]
+    """Sizes such as `5 - a`, which the primes make negative."""
+
+
+def in_each_case(check: Callable[[Symbols, Conditions], Certificate]) -> Certificate:
+    """`check` fills in the conditions. A case is split only if it fails."""
     pending, seen, found = [Symbols()], set(), list[Certificate]()
     while pending:
-        symbols, equations = pending.pop(), list[Equation]()
+        symbols, conditions = pending.pop(), Conditions([], [])
         try:
-            found.append(check(symbols, equations))
+            found.append(check(symbols, conditions))
         except VerificationError:
-            if (cases := _split(equations, symbols)) is None or len(seen) > _MOST_CASES:
+            cases = _bounded(conditions.differences, symbols) or _split(
+                conditions.equations, symbols
+            )
+            if cases is None or len(seen) > _MOST_CASES:
                 raise
             for own in map(symbols.given, cases):
                 pending += [own] * (frozenset(own.case) not in seen)
@@ -36,6 +49,14 @@ def in_each_case(check: Callable[[Symbols, list[Equation]], Certificate]) -> Cer
     trusted = dict.fromkeys([step for each in found for step in each.trusted])
     caveats = dict.fromkeys([caveat for each in found for caveat in each.caveats])
     return Certificate([*trusted], [*caveats], found[0].placements)
+
+
+def _bounded(differences: Iterable[int], symbols: Symbols) -> list[Case]:
+    """The cases in which one of them is not negative."""
+    for size, prime in itertools.product(differences, primes()):
+        if (bound := size % prime) < _MOST_CASES and _is_product(bound - size):
+            return [((prime, value),) for value in range(1, bound + 1)]
+    return []
 
 
 def _split(equations: Iterable[Equation], symbols: Symbols) -> list[Case] | None:

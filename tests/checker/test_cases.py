@@ -24,10 +24,10 @@ def solutions(equation):
     """The sizes of each case in which the equation holds."""
     found = []
 
-    def check(symbols, equations):
+    def check(symbols, conditions):
         sizes = [*map(symbols.named, "abc")]
-        equations.append(equation(*sizes))
-        if not holds(*equations[0]):
+        conditions.equations.append(equation(*sizes))
+        if not holds(*conditions.equations[0]):
             raise VerificationError("unsolved")
         found.append(sizes)
         return Certificate()
@@ -108,6 +108,7 @@ def joined(x):
         (quantized, (7, 2, 3)),
         (numbered, (4, 5, 6)),
         (joined, (2, 3)),
+        (lambda x: (torch.cat([x.flatten(0, 1), x[0]]).t() - torch.ones(9)).t(), (2, 3, 4)),
     ],
 )
 def test_a_result_is_certified_wherever_its_input_runs(function, shape):

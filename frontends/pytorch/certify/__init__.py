@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.export import ExportedProgram
 
-from rewrite_engine.checker.cases import Equation, in_each_case
+from rewrite_engine.checker.cases import Conditions, in_each_case
 from rewrite_engine.checker.certificate import Certificate, Claims
 from rewrite_engine.checker.comparison import Comparison
 from rewrite_engine.checker.symbols import Symbols
@@ -43,7 +43,7 @@ class Record:
 def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certificate:
     """`old` and `new` are both programs or both modules. `annotated` has the types of `old`."""
 
-    def check(fixed: Mapping[Any, int], symbols: Symbols, equations: list[Equation]) -> Certificate:
+    def check(fixed: Mapping[Any, int], symbols: Symbols, conditions: Conditions) -> Certificate:
         certificate = Certificate(caveats=[_AT_THE_EXAMPLE] * bool(fixed))
         with fakes.for_real(), torch.no_grad():
             own = _Check(Shared(Sizes(symbols, fixed)), certificate, old, annotated, new, record)
@@ -51,7 +51,8 @@ def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certifi
                 own.run()
             except VerificationError:
                 # Not those of a body, which may never run.
-                equations += equations_of(own.old.planned)
+                conditions.equations.extend(equations_of(own.old.planned))
+                conditions.differences.extend(own.differences)
                 raise
         certificate.placements = own.comparison.placements
         return certificate
@@ -62,7 +63,8 @@ def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certifi
         # Such a graph may run only at some sizes, and records nothing of which.
         if not (annotated.sizes_are_guessed and annotated.hints):
             raise
-    return check({symbol: int(size) for symbol, size in annotated.hints.items()}, Symbols(), [])
+    hints = {symbol: int(size) for symbol, size in annotated.hints.items()}
+    return check(hints, Symbols(), Conditions([], []))
 
 
 class _Model:
@@ -120,6 +122,7 @@ class _Check:
         self.comparison = Comparison(*sides, record.claims, certificate, shared.ledger)
         self.new.comparison = self.comparison
         self.weights = Weights(shared, certificate, record.recipes)
+        self.differences: list[int] = []
 
     def _run(self, old: Annotated) -> Annotated:
         """On fake tensors, to learn which ops its Python calls come to."""
@@ -145,6 +148,7 @@ class _Check:
             leaves[node] = name, self.weights.add(name, held, recorded.get(node))
             self.old.constants.stored[node] = held
         self.old.read(leaves)
+        self.differences += self.shared.sizes.differences
         self.weights.changing = {target for kind, target in old.outputs if "MUTATION" in kind}
         self.weights.changing |= _written(self.old).keys()
 

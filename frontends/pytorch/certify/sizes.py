@@ -22,6 +22,7 @@ class Sizes:
     def __init__(self, symbols: Symbols, fixed: Mapping[Any, int]) -> None:
         """Torch's symbols that are `fixed` stand for these numbers, and others for any."""
         self._symbols, self._numbers = symbols, dict(fixed)
+        self.differences: list[int] = []
 
     def number(self, size: Any) -> int:
         return size if type(size) is int else self._evaluated(size.node.expr)
@@ -30,6 +31,7 @@ class Sizes:
         if not tensor._has_symbolic_sizes_strides:
             return tuple(tensor.shape)
         sizes = [self.number(size) for size in tensor.shape]
+        self.differences += [size for size in sizes if size < 0]
         return tuple([size if size >= 0 else self._symbols.named(size) for size in sizes])
 
     def fresh(self, recorded: Any, name: str) -> Any:
