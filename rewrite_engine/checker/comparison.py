@@ -34,6 +34,11 @@ def alike(a: Any, b: Any) -> bool:
     return type(a) is type(b) and repr(a) == repr(b)
 
 
+def placements(values: Mapping[Node, Any]) -> dict[str, Placement]:
+    tensors = [(node, x) for node, x in values.items() if type(x) is Tensor]
+    return {node.name: Placement(x.source.name, *x[1:]) for node, x in tensors}
+
+
 class Comparison:
     def __init__(
         self, old: Side, new: Side, claims: Claims, certificate: Certificate, ledger: Ledger
@@ -65,10 +70,6 @@ class Comparison:
         """Raises unless `value`, which comes of `node`, is as `expected`."""
         if not alike(value, expected) and not (node and old and self._trusts(node, old)):
             raise VerificationError(f"{what} is not shown to be the input's{self._blame(node)}")
-
-    def placements(self) -> dict[str, Placement]:
-        tensors = [(node, x) for node, x in self.new.values.items() if type(x) is Tensor]
-        return {node.name: Placement(x.source.name, *x[1:]) for node, x in tensors}
 
     @cached_property
     def _old_by_name(self) -> dict[str, Node]:

@@ -8,9 +8,9 @@ from rewrite_engine.checker.tensors import (
     Malformed,
     Shape,
     Tensor,
-    expanded,
+    axes_of,
     rearranged,
-    reshaped,
+    strided,
 )
 
 Labels = tuple[Hashable, ...]
@@ -75,6 +75,8 @@ class Layout(NamedTuple):
         pieces, start = (*free.pieces, *mixed.pieces, *x.shape[2:]), len(free.pieces)
         order = [*free.order, *[start + i for i in mixed.order]]
         order += [start + len(mixed.pieces) + i for i in self.axes]
+        if order == sorted(order):
+            return x
         return rearranged(x, pieces, order, (*x.shape[:2], *[x.shape[2 + i] for i in self.axes]))
 
     def inverse(self) -> "Layout":
@@ -101,19 +103,27 @@ class Frame:
         self.fixed = [x for x, labels in pairs if labels is None]
 
     def framed(self, x: Tensor, labels: Labels, is_operand: bool = False) -> Tensor:
-        form = self.form
-        mixed = [label for label in form.mixed if is_operand or label in labels]
-        places = {label: axis for axis, label in enumerate(labels) if label is not None}
-        every = [*self.free, *mixed, *form.ordered]
-        order = [places[label] for label in every if label in places]
-        if len(order) + labels.count(None) != len(labels):
+        x, axes = axes_of(x)
+        own = dict(zip(labels, zip(x.shape, axes, strict=True), strict=True))
+        own.pop(None, None)
+        mixed = [label for label in self.form.mixed if is_operand or label in own]
+        shape, digits, count = [1, 1], list[tuple[int, int]](), 1
+        for group, members in enumerate((self.free, mixed, self.form.ordered)):
+            for label in members:
+                size, steps = own.pop(label, (1, ()))
+                count *= size
+                if group == 2:
+                    shape.append(size)
+                else:
+                    shape[group] *= (wanted := self.sizes[label])
+                    if size not in (1, wanted):
+                        raise Malformed
+                    steps = steps if size == wanted else ((wanted, 0),)
+                digits += steps
+        # Each axis has been taken once, but for those of size 1.
+        if own or count != math.prod(x.shape):
             raise Malformed
-        order += [axis for axis, label in enumerate(labels) if label is None]
-        own = tuple([x.shape[places[label]] if label in places else 1 for label in every])
-        free, both = ([self.sizes[label] for label in group] for group in (self.free, mixed))
-        rest = own[len(free) + len(both) :]
-        x = expanded(rearranged(x, x.shape, order, own), (*free, *both, *rest))
-        return reshaped(x, (math.prod(free), math.prod(both), *rest))
+        return strided(x, x.offset, digits, tuple(shape))
 
     def unframed(self, x: Tensor, labels: Labels) -> Tensor:
         """A result, from its framed shape."""

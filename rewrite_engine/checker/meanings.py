@@ -15,6 +15,7 @@ from rewrite_engine.checker.tensors import (
     Tensor,
     copied,
     joint_of,
+    reshaped,
     whole,
 )
 
@@ -170,8 +171,13 @@ def lookup(
 
 
 @lru_cache(maxsize=256)
-def _joining(count: int, rank: int, axis: int) -> Form:
-    return Form("join", [counted(rank)] * count, [counted(rank)], ordered={axis: "joined"})
+def _joining(count: int, rank: int, axis: int, is_stack: bool) -> Form:
+    """Parts of one size are stacked, which is the same call along whichever axis."""
+    labels = counted(rank)
+    if is_stack:
+        result = (*labels[:axis], "part", *labels[axis:])
+        return Form("stack", [labels] * count, [result], ordered={"part": ""})
+    return Form("join", [labels] * count, [labels], ordered={axis: "joined"})
 
 
 @lru_cache(maxsize=256)
@@ -188,8 +194,11 @@ def joined(ledger: Ledger, parts: Sequence[Tensor], axis: int, name: str) -> Ten
     shape = (*before, sum([x.shape[axis] for x in parts]), *after)
     if len(parts := [x for x in parts if 0 not in x.shape]) < 2:
         return parts[0] if parts else whole(Source(name, kind), shape)
-    form = _joining(len(parts), len(shape), axis)
-    return _made_of(ledger, form, parts, Source(name, kind, joint_of(parts, axis)), shape)
+    source, size = Source(name, kind, joint_of(parts, axis)), parts[0].shape[axis]
+    is_stack = all(x.shape[axis] == size for x in parts)
+    form = _joining(len(parts), len(shape), axis, is_stack)
+    stack = (*before, len(parts), size, *after)
+    return reshaped(_made_of(ledger, form, parts, source, stack if is_stack else shape), shape)
 
 
 def gathered(ledger: Ledger, x: Tensor, axis: int, index: Tensor, picks: Any, name: str) -> Tensor:

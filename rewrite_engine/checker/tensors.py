@@ -126,20 +126,31 @@ def axes_of(x: Tensor) -> tuple[Tensor, tuple[Digits, ...]]:
 
 
 def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
-    size, wanted = math.prod(x.shape), math.prod(shape)
-    if -1 in shape and wanted < 0:
-        shape = [size // -wanted if n == -1 else n for n in shape]
-    if math.prod(shape) != size or min(shape, default=0) < 0:
+    size = math.prod(x.shape)
+    if shape and min(shape) < 0:
+        known = [n for n in shape if n >= 0]
+        if len(known) + 1 != len(shape) or -1 not in shape or 0 in known:
+            raise Malformed
+        shape = [size // math.prod(known) if n == -1 else n for n in shape]
+    if math.prod(shape) != size:
         raise Malformed
     return _new(Tensor, (x.source, x.offset, x.digits, tuple(shape)))
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    if sorted(order) != list(range(len(x.shape))):
+    if (found := _permuted(x.digits, x.shape, tuple(order))) is None:
+        return permuted(copied(x), order)
+    return _new(Tensor, (x.source, x.offset, *found))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _permuted(digits: Digits, shape: Shape, order: Shape) -> tuple[Digits, Shape] | None:
+    if sorted(order) != list(range(len(shape))):
         raise Malformed
-    x, axes = axes_of(x)
-    digits = [digit for axis in order for digit in axes[axis]]
-    return strided(x, x.offset, digits, tuple([x.shape[axis] for axis in order]))
+    if (axes := by_axis(digits, shape)) is None:
+        return None
+    digits = () if 0 in shape else merged([digit for axis in order for digit in axes[axis]])
+    return digits, tuple([shape[axis] for axis in order])
 
 
 def rearranged(x: Tensor, pieces: Sequence[int], order: Sequence[int], shape: Shape) -> Tensor:
@@ -170,12 +181,13 @@ def sliced(x: Tensor, axis: int, taken: range) -> Tensor:
     if count == x.shape[axis]:
         return x
     x, axes = axes_of(x)
-    if len(axes[axis]) > 1:
-        x, axes = axes_of(copied(x))
-    stride = axes[axis][0][1] if axes[axis] else 0
-    own = [*axes[:axis], ((count, stride * taken.step),), *axes[axis + 1 :]]
+    (_, stride), *inner = axes[axis] or [(1, 0)]
+    unit = math.prod([extent for extent, _ in inner])
+    if inner and (taken.step > 1 or taken.start % unit or count % unit):
+        return sliced(copied(x), axis, taken)
+    own = [*axes[:axis], ((count // unit, stride * taken.step), *inner), *axes[axis + 1 :]]
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-    return strided(x, x.offset + taken.start * stride, sum(own, ()), shape)
+    return strided(x, x.offset + taken.start // unit * stride, sum(own, ()), shape)
 
 
 def joint_of(parts: Sequence[Tensor], axis: int, picks: Any = None) -> Joint:

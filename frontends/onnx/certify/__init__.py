@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
 
 from rewrite_engine.checker.certificate import Certificate, Claims
-from rewrite_engine.checker.comparison import Comparison
+from rewrite_engine.checker.comparison import Comparison, placements
 from rewrite_engine.checker.ledger import Ledger
 from rewrite_engine.checker.symbols import Symbols
 from rewrite_engine.checker.tensors import permuted
@@ -63,7 +64,7 @@ def certify(old: ir.Model, new: ir.Model, record: Record, inference: Inference) 
         each = zip(now.outputs, found, was.outputs, _reordered(expected, orders[1]), strict=True)
         for value, *rest in each:
             comparison.require(f"output `{value.name}`", value, *rest)
-    certificate.placements = comparison.placements
+    certificate.placements = partial(placements, after.values)
     return certificate
 
 

@@ -1,6 +1,7 @@
 """The value of each tensor of an ONNX model, in terms of the calls that the ledger has."""
 
 import contextlib
+import copy
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from rewrite_engine.checker.tensors import Tensor
 from ..graphs import bodies, is_pure
 from ..ops import spelling
 from ..shapes.analysis import Analysis
+from ..shapes.facts import Fact
 from ..shapes.inference import schema_of
 from ..tensors import constant_of
 from .meanings import MEANINGS, Call, Computed
@@ -36,6 +38,8 @@ class Reading:
         self.comparison: Comparison | None = None
         """Only the result has one."""
         self.former_names: Names = {}
+        self._forms: dict[Hashable, tuple[Form, list[int]]] = {}
+        """With the places of their operands, for calls that are written alike."""
         self._draws: set[Hashable] = set()
 
     def given(self, value: ir.Value) -> Tensor:
@@ -87,32 +91,36 @@ class Reading:
         return self.weights.listed(name, fact.dtype, self.sizes.plain(items), fact.content.shape)
 
     def _meant(self, node: ir.Node, opset: int) -> Sequence[Tensor] | None:
+        if node.op_type not in MEANINGS:
+            return None
         operands = [self.values[value] for value in node.inputs if value is not None]
-        if node.op_type not in MEANINGS or any(x.source.kind is None for x in operands):
+        attributes = [*node.attributes.values()]
+        if any(x.source.kind is None for x in operands) or any(a.is_ref() for a in attributes):
             return None
-        if any(a.is_ref() for a in node.attributes.values()):
-            return None
+        # All that a form depends on.
+        key = (
+            (node.op_type, opset, *[(a.name, _plain(a)) for a in attributes]),
+            *[(x.shape, x.source.kind) for x in operands],
+            *[value and _outline(self.facts[value]) for value in node.inputs],
+            *[self.facts[value][:2] for value in node.outputs],
+        )
+        if known := self._forms.get(key):
+            return self._called(node, known[0], [operands[i] for i in known[1]])
         call = Call(node, opset, self.facts, self.values, self.sizes, self.ledger)
         if not isinstance(found := MEANINGS[node.op_type](call), Computed):
             return found
-        facts = [self.facts[value] for value in node.outputs if value.name]
-        if any(fact.shape is None for fact in facts):
+        if any(self.facts[value].shape is None for value in node.outputs if value.name):
             return None
+        # Whether a quantisation undoes another depends on more.
+        if node.op_type != "QuantizeLinear" and all(operands.count(x) == 1 for x in found.operands):
+            self._forms[key] = found.form, [*map(operands.index, found.operands)]
         return self._called(node, *found)
 
     def _opaque(self, node: ir.Node, depth: int) -> Sequence[Tensor]:
         operands = [self.values[value] for value in node.inputs if value is not None]
-        attributes = [
-            ir.serde.serialize_reference_attribute(a)
-            if a.is_ref()
-            else ir.serde.serialize_attribute(a)
-            for _, a in sorted(node.attributes.items())
-            if a.is_ref() or a.type not in _GRAPHS
-        ]
         key: list[Any] = [*node.op_identifier(), [value is None for value in node.inputs]]
-        key += [attribute.SerializeToString() for attribute in attributes]
+        key += [(name, _plain(a)) for name, a in sorted(node.attributes.items())]
         if bodies(node):
-            key += [name for name, a in node.attributes.items() if a.type in _GRAPHS]
             operands += [
                 y
                 for number, body in enumerate(bodies(node))
@@ -156,9 +164,27 @@ class Reading:
         results = [*self.ledger.results(form, operands, fresh)]
         if len(results) < len(node.outputs):
             # An earlier call left out optional results.
+            form = copy.copy(form)
             form.key += f" with {len(node.outputs)} results"
             results += self.ledger.results(form, operands, fresh)[len(results) :]
         return results
+
+
+def _plain(attribute: ir.Attr) -> Hashable:
+    """Its value. That of a graph is in the operands."""
+    if attribute.is_ref():
+        return ir.serde.serialize_reference_attribute(attribute).SerializeToString()
+    if attribute.type is ir.AttributeType.INT:
+        return int(attribute.value)
+    if attribute.type is ir.AttributeType.INTS:
+        return tuple(map(int, attribute.value))
+    if attribute.type in _GRAPHS:
+        return None
+    return ir.serde.serialize_attribute(attribute).SerializeToString()
+
+
+def _outline(fact: Fact) -> Hashable:
+    return fact.dtype, fact.shape, fact.content is not None and repr(fact.items)
 
 
 def place_of(named: ir.Value | ir.Node) -> tuple[str | None, str | None]:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 
 from rewrite_engine.checker.cases import Conditions, in_each_case
 from rewrite_engine.checker.certificate import Certificate, Claims
-from rewrite_engine.checker.comparison import Comparison
+from rewrite_engine.checker.comparison import Comparison, placements
 from rewrite_engine.checker.symbols import Symbols
 from rewrite_engine.checker.tensors import permuted
 from rewrite_engine.errors import ModelError, VerificationError
@@ -54,7 +54,7 @@ def certify(old: Any, annotated: Annotated, new: Any, record: Record) -> Certifi
                 conditions.equations.extend(equations_of(own.old.planned))
                 conditions.differences.extend(own.differences)
                 raise
-        certificate.placements = own.comparison.placements
+        certificate.placements = partial(placements, own.new.values)
         return certificate
 
     try:

@@ -36,7 +36,7 @@ def pointwise(call: Call) -> Computed:
     commutes = call.name in _COMMUTING and len(call.shapes) == 2 and call.get("alpha", 1) == 1
     commutes = commutes and call.tensors[0].kind == call.tensors[1].kind
     # In place, the result has the dtype of the first operand.
-    key = call.key(), [y.kind for y in operands_in(call.recorded)]
+    key = call.key(), [y.kind for y in operands_in([call.recorded])]
     return call.computed(meanings.pointwise(key, call.shapes, commutes))
 
 

@@ -1,6 +1,6 @@
 """One call as the checker sees it: its arguments by name, with the types of its tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from rewrite_engine.checker.ledger import Ledger
 from rewrite_engine.checker.tensors import Shape, Tensor
 
 _OF_MEMORY = ("memory_format", "dim_order", "non_blocking", "pin_memory", "layout")
+_HOLDERS: Any = list, tuple, dict, slice
 
 
 class Kind(NamedTuple):
@@ -51,7 +52,7 @@ class Computed(NamedTuple):
 class Call:
     def __init__(self, name: str, arguments: dict[str, Any], recorded: Any, is_old: bool) -> None:
         self.name, self.arguments = name, arguments
-        self.tensors = list(operands_in(list(arguments.values())))
+        self.tensors = operands_in(arguments.values())
         self.shapes = [x.shape for x in self.tensors]
         self.recorded = recorded
         """An `Operand` for the result, or a list of them. Only the input's are to be believed."""
@@ -84,15 +85,16 @@ class Call:
         return Computed(form, self.tensors)
 
 
-def operands_in(value: Any) -> Iterator[Operand]:
-    if isinstance(value, Operand):
-        yield value
-    elif isinstance(value, slice):
-        yield from operands_in([value.start, value.stop, value.step])
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from operands_in(item)
+def operands_in(values: Iterable[Any]) -> list[Operand]:
+    found = []
+    for value in values:
+        if type(value) is Operand:
+            found.append(value)
+        elif isinstance(value, _HOLDERS):
+            parts = (value.start, value.stop, value.step) if type(value) is slice else value
+            found += operands_in(parts.values() if isinstance(parts, dict) else parts)
+    return found
 
 
 def _plain(value: Any) -> Any:
-    return [*map(_plain, value)] if isinstance(value, list | tuple) else value
+    return [*map(_plain, value)] if isinstance(value, (list, tuple)) else value

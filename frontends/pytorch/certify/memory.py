@@ -1,10 +1,11 @@
 """Writes. A tensor that is read after its memory was written is a function of that write."""
 
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload
 
 from ..ops import natures, schemas
 from ..ops.calls import Annotated, attribute, nodes_in
@@ -60,12 +61,14 @@ def _writes(storages: Iterable[_Storage]) -> list[Any]:
     return [write for storage in storages for write in storage.writes]
 
 
+@functools.cache
+def may_write(op: OpOverload) -> bool:
+    return op._schema.is_mutable or "running_mean" in schemas.kinds(op)
+
+
 def has_writes(graph: Annotated) -> bool:
-    may_write = graph.calls_of(
-        lambda op: op._schema.is_mutable or "running_mean" in schemas.kinds(op)
-    )
     others = [n for n in graph.nodes if n not in graph.calls and n.op.startswith("call")]
-    return any(_behaviour(node, graph)[0] for node in (*may_write, *others))
+    return any(_behaviour(node, graph)[0] for node in (*graph.calls_of(may_write), *others))
 
 
 def _behaviour(node: fx.Node, graph: Annotated) -> tuple[Sequence[fx.Node], Sequence[fx.Node]]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from rewrite_engine.checker.tensors import Malformed
 from ..ops import natures, schemas
 from .arithmetic import pointwise
 from .calls import Call, Computed, Move, operands_in
+from .memory import may_write
 from .moves import MEANINGS, plain_name
 
 ASSERTS = re.compile(r"_assert.*|sym_constrain_range.*|_guards_fn|_check.*")
@@ -25,8 +27,7 @@ ASSERTS = re.compile(r"_assert.*|sym_constrain_range.*|_guards_fn|_check.*")
 class Plan:
     order: Sequence[int]
     """The operands as they were written, in the order in which the move or the form takes them."""
-    opaque: Form
-    """The call with one layout for each tensor. It stands in wherever nothing more is known."""
+    written: tuple[str, dict[str, Any]]
     move: Move | None = None
     computed: Computed | None = None
     has_effect: bool = False
@@ -35,18 +36,22 @@ class Plan:
     is_confirmed: bool = field(default=False, init=False)
     """Whether the move has been seen to give the shape that was recorded."""
 
+    @cached_property
+    def opaque(self) -> Form:
+        """The call with one layout for each tensor. It stands in wherever nothing more is known."""
+        return Form(self.written, [None] * (len(self.order) + self.has_effect))
+
 
 def opaque_plan(call: Call, has_effect: bool) -> Plan:
     order = [x.index for x in call.tensors]
     for position, x in enumerate(call.tensors):
         x.index = position
-    key = call.name, call.arguments
-    return Plan(order, Form(key, [None] * (len(order) + has_effect)), has_effect=has_effect)
+    return Plan(order, (call.name, call.arguments), has_effect=has_effect)
 
 
 def op_plan(op: OpOverload, call: Call, is_contiguous: bool) -> Plan:
     """`is_contiguous` says that of the first operand, for an op that sees its strides."""
-    name, writes = call.name, any(natures.written_by(op, call.arguments))
+    name, writes = call.name, may_write(op) and any(natures.written_by(op, call.arguments))
     is_quiet = writes or natures.is_pure(op, call.arguments) or ASSERTS.fullmatch(name)
     plan = opaque_plan(call, natures.draws(op, call.arguments) or not is_quiet)
     is_pointwise = torch.Tag.pointwise in op.tags
@@ -76,7 +81,7 @@ def op_plan(op: OpOverload, call: Call, is_contiguous: bool) -> Plan:
 
 
 def _check_ranks(form: Form, recorded: Any) -> None:
-    for position, result in enumerate(operands_in(recorded)):
+    for position, result in enumerate(operands_in([recorded])):
         labels = form.result(position)
         if result.kind is None or (
             labels not in (None, LOST) and len(labels or ()) != len(result.shape)

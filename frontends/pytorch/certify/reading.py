@@ -147,15 +147,15 @@ class Reading:
         return plan
 
     def _follow(self, plan: Plan, node: fx.Node, operands: list[Tensor], recorded: Any) -> Any:
-        shared, form = self.shared, plan.opaque
+        shared = self.shared
         if plan.move and (moved := self._moved(plan, node, operands, recorded)) is not None:
             return moved
         if computed := plan.computed:
             if computed.undone and (found := computed.undone(operands, shared.ledger)):
                 return found
             form, operands = computed.form, [operands[x.index] for x in computed.operands]
-        elif plan.has_effect:
-            operands.append(self.effects[1])
+        else:
+            form, operands = plan.opaque, operands + [self.effects[1]] * plan.has_effect
         is_list = isinstance(recorded, list | tuple) and type(recorded) is not Tensor
 
         def fresh() -> Any:
