@@ -93,6 +93,11 @@ def numbered(x):
     return y.view(x.shape[1], 4, 2, 3).transpose(2, 3).reshape(x.shape[1], 4, 6)
 
 
+def written(x):
+    size, y = x.size(1), x.t().add_(1)
+    return y.clone(memory_format=torch.contiguous_format).view(size, -1).sin().t()
+
+
 def joined(x):
     y = torch.cat([x, x.t()[:, :1].expand(-1, x.size(1))])
     return (y.t() - torch.ones(5)).t()
@@ -108,6 +113,7 @@ def joined(x):
         (quantized, (7, 2, 3)),
         (numbered, (4, 5, 6)),
         (joined, (2, 3)),
+        (written, (2, 3)),
         (lambda x: (torch.cat([x.flatten(0, 1), x[0]]).t() - torch.ones(9)).t(), (2, 3, 4)),
     ],
 )

@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
@@ -11,6 +12,7 @@ from ..ops import natures
 from ..ops.calls import Annotated, map_arg
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_STRIP = 128
 
 
 class Constants:
@@ -71,4 +73,8 @@ def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.is_complex():
         a, b = (torch.view_as_real(t.resolve_conj()) for t in (a, b))
     a, b = (t.detach().resolve_neg().view(_INTEGERS[t.element_size()]) for t in (a, b))
-    return torch.equal(a, b)
+    if a.dim() != 2 or not a.is_cpu or b.is_contiguous():
+        return torch.equal(a, b)
+    # A transposed matrix is read twice as fast in strips that fit the cache.
+    strips = zip(a.split(_STRIP, 1), b.split(_STRIP, 1), strict=True)
+    return all(np.array_equal(x.numpy(), y.contiguous().numpy()) for x, y in strips)

@@ -47,6 +47,8 @@ class Memory:
 
     def add_call(self, node: fx.Node, written_as: Hashable, value: Any) -> None:
         written, aliased = ([self._held[n] for n in own] for own in _behaviour(node, self.graph))
+        if all(type(size) is int for size in (value if type(value) is list else [value])):
+            aliased = []  # A size stays what it is when its tensor is written.
         for number, held in enumerate(written):
             for storage in held.storages:
                 name = "write", number, held.place
