@@ -1,26 +1,20 @@
 """The calls of both graphs. One that is an earlier call in another layout gets its results."""
 
-import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from rewrite_engine.checker.forms import LOST, Form, Frame, Labels
-from rewrite_engine.checker.guesses import guesses, joint_digits
+from rewrite_engine.checker.forms import LOST, Form, Labels
+from rewrite_engine.checker.guesses import joint_digits
+from rewrite_engine.checker.layouts import Made, renamed, reshuffled
 from rewrite_engine.checker.pieces import element, same
-from rewrite_engine.checker.tensors import Source, Tensor, axes_of, strided, whole
-
-
-class _Call(NamedTuple):
-    form: Form
-    operands: Sequence[Tensor]
-    results: Sequence[Any]
+from rewrite_engine.checker.tensors import Source, Tensor, axes_of, strided
 
 
 class Ledger:
     def __init__(self) -> None:
-        self._calls: dict[Hashable, list[_Call]] = {}
-        self._makers: dict[Source, _Call] = {}
+        self._calls: dict[Hashable, list[Made]] = {}
+        self._makers: dict[Source, Made] = {}
         self.squares: set[Source] = set()
         """Products of a tensor with itself. One may be its own transpose, which no map shows."""
         self._maps: dict[Hashable, list[Any]] = {}
@@ -44,7 +38,7 @@ class Ledger:
         results = fresh()
         if any(not stride for x in operands for _, stride in x.digits or [(0, all(x.shape))]):
             results = [_spread(y, form.result(i), form, operands) for i, y in enumerate(results)]
-        calls.append(call := _Call(form, operands, results))
+        calls.append(call := Made(form, operands, results))
         if results and type(results[0]) is Tensor:
             self._makers[results[0].source] = call
             if form.commutes and form.mixed and firsts[0] == firsts[1]:
@@ -57,7 +51,7 @@ class Ledger:
         return call.operands if call and call.form.key == key else None
 
     def _remembered(
-        self, old: _Call, form: Form, operands: Sequence[Tensor]
+        self, old: Made, form: Form, operands: Sequence[Tensor]
     ) -> Sequence[Any] | None:
         if not all(type(y) is Tensor for y in old.results):
             return old.results if _is_repeated(old, form, operands) else None
@@ -68,38 +62,18 @@ class Ledger:
             return [Tensor(*y[:2], *own) for y, own in zip(old.results, known, strict=True)]
         if _is_repeated(old, form, operands):
             return old.results
-        with contextlib.suppress(ValueError):  # The operands' sizes do not fit the form.
-            for found, is_affine in _moved(old, form, operands):
-                if is_affine and [y[:2] for y in found] == [y[:2] for y in old.results]:
-                    self._maps[key] = [y[2:] for y in found]
-                return found
-        return None
+        try:
+            found, is_affine = renamed(old, form, operands), True
+            if found is None:
+                found, is_affine = reshuffled(old, form, operands)
+        except ValueError:  # The operands' sizes do not fit the form.
+            return None
+        if is_affine and [y[:2] for y in found or ()] == [y[:2] for y in old.results]:
+            self._maps[key] = [y[2:] for y in found or ()]
+        return found
 
 
-def _moved(old: _Call, form: Form, operands: Sequence[Tensor]) -> Iterator[tuple[list[Any], bool]]:
-    """A call's results in terms of the old one's, if it is that in another layout.
-
-    Also whether the maps alone showed it, with no look at what a source is made of.
-    """
-    before = Frame(old.form, old.operands)
-    for swaps in (False, True)[: 1 + form.commutes] if before.operands else ():
-        after = Frame(form, operands, swaps)
-        is_as_large = before.operands[0].shape[:2] == after.operands[0].shape[:2]
-        for one, other in guesses(before, after) if is_as_large else ():
-            expected = [*before.fixed, *map(one.of, before.operands)]
-            found = [*after.fixed, *map(other.of, after.operands)]
-            if all(map(same, expected, found)):
-                results = list(old.results)
-                for i, y in enumerate(results):
-                    if (labels := form.result(i)) is LOST:
-                        results[i] = whole(Source(y.source.name, y.source.kind), y.shape)
-                    elif labels is not None:
-                        framed = one.of(before.framed(y, old.form.result(i) or ()))
-                        results[i] = after.unframed(other.inverse().of(framed), labels)
-                yield results, expected == found
-
-
-def _is_repeated(old: _Call, form: Form, operands: Sequence[Tensor]) -> bool:
+def _is_repeated(old: Made, form: Form, operands: Sequence[Tensor]) -> bool:
     a, b = ([f.operands, f.results, f.mixed, f.ordered] for f in (old.form, form))
     return a == b and all(map(same, old.operands, operands))
 
