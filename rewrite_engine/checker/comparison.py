@@ -49,7 +49,7 @@ class Comparison:
         self.unmatched: dict[Node, str] = {}
         """New calls that are no old one, each with why that may be no fault; or else with ""."""
         self._has_excuse = bool(claims.trusted or claims.gone)
-        self._gone = dict(claims.gone)
+        self._merged: dict[str, TrustedStep] = {}
 
     @property
     def may_trust(self) -> bool:
@@ -99,7 +99,9 @@ class Comparison:
         rules = [rule for n in region for rule in self.claims.trusted.get(n.name, ())]
         if not rules:
             before = _upstream(old, self.old, lambda n: n.name in self._kept)
-            rules = [rule for n in before for rule in self._gone.get(n.name, ())]
+            rules = [rule for n in before for rule in self.claims.gone.get(n.name, ())]
+            for earlier in [self._merged[n.name] for n in before if n.name in self._merged]:
+                reason, rules = reason if rules else earlier.reason, [*rules, *earlier.rules]
         for n in () if rules else region:
             if self.unmatched.get(n) and n.name in self.claims.built:
                 reason, rules = self.unmatched[n], list(self.claims.built[n.name])
@@ -112,7 +114,7 @@ class Comparison:
         self.certificate.trusted.append(step)
         if type(value := self.new.values[node]) is Tensor:
             # If it was another old node, then that one's readers now read this value too.
-            self._gone.setdefault(value.source.name, step.rules)
+            self._merged.setdefault(value.source.name, step)
         return True
 
     def _follows_square(self, old: Node) -> bool:

@@ -1,14 +1,13 @@
 """The calls of both graphs. One that is an earlier call in another layout gets its results."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from rewrite_engine.checker.forms import LOST, Form, Labels
-from rewrite_engine.checker.guesses import joint_digits
+from rewrite_engine.checker.forms import Form
 from rewrite_engine.checker.layouts import Made, renamed, reshuffled
 from rewrite_engine.checker.pieces import element, same
-from rewrite_engine.checker.tensors import Source, Tensor, axes_of, strided
+from rewrite_engine.checker.symmetries import mirrored, spread
+from rewrite_engine.checker.tensors import Source, Tensor
 
 
 class Ledger:
@@ -37,7 +36,9 @@ class Ledger:
                 return found
         results = fresh()
         if any(not stride for x in operands for _, stride in x.digits or [(0, all(x.shape))]):
-            results = [_spread(y, form.result(i), form, operands) for i, y in enumerate(results)]
+            results = [spread(y, form.result(i), form, operands) for i, y in enumerate(results)]
+        if len(form.ordered) > 1 and operands[0].shape.count(1) > 1:
+            results = [mirrored(y, form.result(i), form, operands) for i, y in enumerate(results)]
         calls.append(call := Made(form, operands, results))
         if results and type(results[0]) is Tensor:
             self._makers[results[0].source] = call
@@ -76,20 +77,3 @@ class Ledger:
 def _is_repeated(old: Made, form: Form, operands: Sequence[Tensor]) -> bool:
     a, b = ([f.operands, f.results, f.mixed, f.ordered] for f in (old.form, form))
     return a == b and all(map(same, old.operands, operands))
-
-
-def _spread(y: Any, labels: Labels | None, form: Form, operands: Sequence[Tensor]) -> Any:
-    """A result repeats itself where all the operands do, so that no layout tells those apart."""
-    if labels is None or labels is LOST or y.source.joint or 0 in y.shape:
-        return y
-    described = [(x, own) for x, own in zip(operands, form.operands, strict=True) if own]
-    digits, step = [], 1
-    for label, size in zip(labels[::-1], y.shape[::-1], strict=True):
-        axes = [axes_of(x)[1][own.index(label)] for x, own in described if label in own]
-        found = None if label in form.ordered else joint_digits(axes)
-        if not found or math.prod([extent for extent, _ in found]) != size:
-            found = [(size, [1])]
-        for extent, strides in found[::-1]:
-            digits.append((extent, step * any(strides)))
-            step *= extent
-    return strided(y, 0, digits[::-1], y.shape)

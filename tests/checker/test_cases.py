@@ -94,8 +94,8 @@ def numbered(x):
 
 
 def written(x):
-    size, y = x.size(1), x.t().add_(1)
-    return y.clone(memory_format=torch.contiguous_format).view(size, -1).sin().t()
+    copy = torch.ops.aten.view.default(x.clone(), [-1, size := x.size(1)])
+    return x.add_(1).clone().view(-1, size).sin().t().contiguous().t(), copy
 
 
 def joined(x):

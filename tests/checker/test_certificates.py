@@ -1,5 +1,6 @@
 """The checker on PyTorch models: right results pass, wrong ones do not, and trust is named."""
 
+import contextlib
 import copy
 import json
 from dataclasses import replace
@@ -225,3 +226,20 @@ def test_a_freed_output_is_not_taken_for_the_value_that_it_was():
 
     model = export(Function(function), torch.randn(6, 4, 3, 3))
     assert optimize(model, free_outputs=[0], certify=True).report.certified
+
+
+def test_a_write_to_a_quotient_is_none_to_its_operand():
+    def function(m, x):
+        y = x.t().sin()
+        return torch.ops.aten.divide(z := torch.cat([y]).t().t(), z).relu_(), y
+
+    model = export(Function(function), torch.randn(3, 3))
+    assert optimize(model, certify=True).report.certified
+
+
+@pytest.mark.parametrize(("amounts", "is_symmetric"), [((1, 2, 1, 2), True), ((1, 2, 2, 1), False)])
+def test_a_pixel_that_is_padded_alike_both_ways_is_its_own_transpose(amounts, is_symmetric):
+    model = export(Function(lambda m, x: F.pad(x, amounts).mT.cumsum(1)), torch.randn(4, 1, 1))
+    other = export(Function(lambda m, x: F.pad(x, amounts).cumsum(1)), torch.randn(4, 1, 1))
+    with contextlib.nullcontext() if is_symmetric else pytest.raises(VerificationError):
+        assert certify(model, optimize(other)).certified

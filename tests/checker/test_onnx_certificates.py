@@ -106,9 +106,22 @@ def test_a_rank_that_only_a_transpose_told():
     assert report.certified and report.after.permutes == 0
 
 
-def test_a_choice_between_sizes_is_trusted_by_name():
+def test_a_view_that_guards_against_a_size_of_0():
     model = parsed(
         "(float[1,n,1,s] x) => (float[n,1,s,1] y) { y = Transpose<perm=[1,0,3,2]>(x) }", 13
     )
-    report = optimize(model, cost=lambda term: {"view": 0}.get(term.name), certify=True).report
-    assert "chooses between sizes" in report.trusted[0].reason
+    result = optimize(model, cost=lambda term: {"view": 0}.get(term.name), certify=True)
+    assert result.report.certified
+    where = next(node for node in result.model.graph.node if node.op_type == "Where")
+    where.input[1:] = where.input[:0:-1]
+    with pytest.raises(VerificationError):
+        certify(model, result)
+
+
+def test_a_product_of_symmetric_products_is_trusted_for_that_reason():
+    text = """t = Transpose<perm=[0,1,3,2]>(x) p = MatMul(t, x) a = Tanh(p)
+        b = Transpose<perm=[0,1,3,2]>(a) q = MatMul(b, a) r = Transpose<perm=[1,0,3,2]>(q)
+        s = Neg(r) y = Transpose<perm=[1,0,3,2]>(s)"""
+    model = parsed(f"(float[2,5,1,2] x) => (float[2,5,2,2] y) {{ {text} }}")
+    report = optimize(model, rules=["layout", "matmul"], certify=True).report
+    assert report.trusted and all("with itself" in step.reason for step in report.trusted)

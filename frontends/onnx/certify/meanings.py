@@ -109,7 +109,7 @@ def _transpose(call: Call) -> list[Tensor]:
 
 @means("Reshape")
 def _reshape(call: Call) -> list[Tensor]:
-    sizes = call.sizes.plain(call.facts[call.inputs[1]].items)
+    sizes = list(call.sizes.listed(call.inputs[1], call.facts))
     if not call.node.attributes.get_int("allowzero"):
         sizes = [call.x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     return [tensors.reshaped(call.x, sizes)]

@@ -1,16 +1,20 @@
 """The sizes and types of ONNX's values as the checker's."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import onnx_ir as ir
+
 from rewrite_engine.checker.symbols import Symbols
-from rewrite_engine.checker.tensors import Source, Tensor, whole
+from rewrite_engine.checker.tensors import Malformed, Source, Tensor, whole
 from rewrite_engine.ir.sizes import Size, Symbol
 
 from ..shapes import symbols
 from ..shapes.facts import Fact
 
 _CHOICES = {"least": "Min", "greatest": "Max", "broadcast": "Broadcast"}
+_GREATER_OF_TWO = ("", "Where", ""), ("", "Greater", "")
 
 
 class Sizes:
@@ -23,6 +27,20 @@ class Sizes:
         if type(value) is Size:
             return value.coefficient * math.prod(map(self._number, value.symbols))
         return tuple(map(self.plain, value)) if isinstance(value, tuple | list) else value
+
+    def listed(self, value: Any, facts: Mapping[ir.Value, Fact]) -> tuple[int, ...]:
+        """The elements of a list of sizes. The greater of 1 and a size is that size."""
+        if (items := facts[value].items) is not None and None not in items:
+            return tuple(map(self.plain, items))
+        if (node := value.producer()).op_identifier() == ("", "Concat", ""):
+            return sum([self.listed(part, facts) for part in node.inputs], ())
+        test, *choices = node.inputs
+        ops = node.op_identifier(), test.producer().op_identifier()
+        one, (size,) = [self.listed(part, facts) for part in choices]
+        compared = [self.listed(part, facts) for part in test.producer().inputs]
+        if ops != _GREATER_OF_TWO or compared != [one, (size,)] or one != (1,) or size < 1:
+            raise Malformed
+        return (size,)
 
     def fresh(self, fact: Fact, name: str) -> Tensor:
         """A value like no other. One of unknown rank has no kind, and no op looks into it."""

@@ -1,6 +1,7 @@
 """Writes. A tensor that is read after its memory was written is a function of that write."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,11 @@ from ..ops.calls import Annotated, attribute, nodes_in
 
 Derive = Callable[[Hashable, Sequence[Any], Any], Any]
 """From a name, some values and one to copy the type of, to a value that depends on just those."""
+_FRESH = re.compile(
+    r"log_sigmoid|fix|negative|absolute|multiply|divide|subtract|isclose|(greater|less)(_equal)?"
+    r"|not_equal|__(and|or)__|arc(cos|sin|tan)[h2]?|special_(expit|erf)|(nan|var_|std_)mean|argsort"
+)
+"""Composite ops that never return their operand, which their schemas do not rule out."""
 
 
 class _Storage:
@@ -76,7 +82,8 @@ def has_writes(graph: Annotated) -> bool:
 def _behaviour(node: fx.Node, graph: Annotated) -> tuple[Sequence[fx.Node], Sequence[fx.Node]]:
     """The operands that a call writes, and those whose memory its result may share."""
     if call := graph.calls.get(node):
-        aliased = [call.arguments[name] for name in natures.aliased_arguments(call.op)]
+        is_fresh = _FRESH.fullmatch(schemas.name_of(call.op)) and not may_write(call.op)
+        aliased = [call.arguments[n] for n in natures.aliased_arguments(call.op) if not is_fresh]
         return nodes_in(natures.written_by(call.op, call.arguments)), nodes_in(aliased)
     if seen := graph.observed.get(node):
         return seen.aliases if seen.is_foreign else seen.writes, seen.aliases
