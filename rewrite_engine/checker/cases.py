@@ -30,7 +30,7 @@ class Conditions(NamedTuple):
 
 def in_each_case(check: Callable[[Symbols, Conditions], Certificate]) -> Certificate:
     """`check` fills in the conditions. A case is split only if it fails."""
-    pending, seen, found = [Symbols()], set(), list[Certificate]()
+    pending, seen, found = [Symbols()], set[frozenset[tuple[int, int]]](), list[Certificate]()
     while pending:
         symbols, conditions = pending.pop(), Conditions([], [])
         try:

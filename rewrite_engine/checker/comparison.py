@@ -50,6 +50,7 @@ class Comparison:
         """New calls that are no old one, each with why that may be no fault; or else with ""."""
         self._has_excuse = bool(claims.trusted or claims.gone)
         self._merged: dict[str, TrustedStep] = {}
+        """Old nodes that a trusted step has taken for another's equal."""
 
     @property
     def may_trust(self) -> bool:

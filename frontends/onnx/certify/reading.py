@@ -170,7 +170,7 @@ class Reading:
         return results
 
 
-def _plain(attribute: ir.Attr) -> Hashable:
+def _plain(attribute: ir.Attr) -> Any:
     """Its value. That of a graph is in the operands."""
     if attribute.is_ref():
         return ir.serde.serialize_reference_attribute(attribute).SerializeToString()

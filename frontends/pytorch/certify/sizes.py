@@ -21,7 +21,8 @@ _SYNONYMS = {"CleanDiv": "FloorDiv", "PythonMod": "Mod"}
 class Sizes:
     def __init__(self, symbols: Symbols, fixed: Mapping[Any, int]) -> None:
         """Torch's symbols that are `fixed` stand for these numbers, and others for any."""
-        self._symbols, self._numbers = symbols, dict(fixed)
+        self._symbols = symbols
+        self._numbers: dict[Any, int] = dict(fixed)
         self.differences: list[int] = []
 
     def number(self, size: Any) -> int:
