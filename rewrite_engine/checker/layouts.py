@@ -54,10 +54,9 @@ def _axes(form: Form, operands: Sequence[Tensor]) -> tuple[Any, list[Hashable]]:
         places.append(x[:2])
         for label, size, digits in zip(labels, x.shape, axes, strict=True):
             if size != 1:
-                own = steps.setdefault(label, [])
-                if label is None or (own and own[0][0] != size and label not in form.ordered):
-                    raise Malformed
-                own.append((size, position, digits))
+                steps.setdefault(label, []).append((size, position, digits))
+    if None in steps:
+        raise Malformed
     keys = {n: (form.ordered.get(n, ""), n in form.mixed, own) for n, own in steps.items()}
     names = sorted(keys, key=keys.__getitem__)
     return (places, [keys[label] for label in names]), names

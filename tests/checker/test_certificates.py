@@ -243,3 +243,13 @@ def test_a_pixel_that_is_padded_alike_both_ways_is_its_own_transpose(amounts, is
     other = export(Function(lambda m, x: F.pad(x, amounts).cumsum(1)), torch.randn(4, 1, 1))
     with contextlib.nullcontext() if is_symmetric else pytest.raises(VerificationError):
         assert certify(model, optimize(other)).certified
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_attention_with_grouped_heads(heads):
+    def function(m, *operands):
+        moved = [x.transpose(0, 1) for x in operands]
+        return F.scaled_dot_product_attention(*moved, enable_gqa=True).transpose(0, 1)
+
+    operands = torch.randn(2, 3, 4, 3, 3), *torch.randn(2, 2, 3, heads, 3, 3)
+    assert optimize(export(Function(function), *operands), certify=True).report.certified

@@ -125,3 +125,10 @@ def test_a_product_of_symmetric_products_is_trusted_for_that_reason():
     model = parsed(f"(float[2,5,1,2] x) => (float[2,5,2,2] y) {{ {text} }}")
     report = optimize(model, rules=["layout", "matmul"], certify=True).report
     assert report.trusted and all("with itself" in step.reason for step in report.trusted)
+
+
+def test_an_unknown_size_that_is_broadcast_against_a_number():
+    text = "t = Transpose<perm=[1,0]>(x) u = Sub(w, t) y = Transpose<perm=[1,0]>(u)"
+    model = parsed(f"(float[n,3] x) => (float[2,3] y) {{ {text} }}", w=(3, 2))
+    report = optimize(model, certify=True).report
+    assert report.certified and report.after.permutes == 0

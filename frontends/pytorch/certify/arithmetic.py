@@ -206,6 +206,8 @@ def _attention(call: Call) -> Computed:
     ends = [("query", "width"), ("key", "width"), ("key", "value"), ("query", "key")]
     labels = [trailing(shape, batch + own) for shape, own in zip(call.shapes, ends, strict=False)]
     ordered: dict[Hashable, object] = {label: label for pair in ends for label in pair}
+    if call["enable_gqa"] and len({shape[-3] for shape in call.shapes[:3]} - {1}) > 1:
+        ordered[batch[-1]] = "grouped heads"
     return call.computed(Form(call.key(), labels, [(*batch, "query", "value")], ordered=ordered))
 
 

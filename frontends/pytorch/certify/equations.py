@@ -23,7 +23,7 @@ def equations_of(calls: Iterable[tuple[Call, Plan]]) -> list[Equation]:
 
 
 def _of_call(call: Call, computed: Computed | None) -> Iterator[Equation]:
-    if computed and not call.get("enable_gqa"):
+    if computed:
         yield from _of_labels(computed)
     if not isinstance(call.recorded, Operand) or not call.tensors:
         return
