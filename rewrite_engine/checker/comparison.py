@@ -34,6 +34,11 @@ def alike(a: Any, b: Any) -> bool:
     return type(a) is type(b) and repr(a) == repr(b)
 
 
+def placements(values: Mapping[Node, Any]) -> dict[str, Placement]:
+    tensors = [(node, x) for node, x in values.items() if type(x) is Tensor]
+    return {node.name: Placement(x.source.name, *x[1:]) for node, x in tensors}
+
+
 class Comparison:
     def __init__(
         self, old: Side, new: Side, claims: Claims, certificate: Certificate, ledger: Ledger
@@ -44,7 +49,8 @@ class Comparison:
         self.unmatched: dict[Node, str] = {}
         """New calls that are no old one, each with why that may be no fault; or else with ""."""
         self._has_excuse = bool(claims.trusted or claims.gone)
-        self._gone = dict(claims.gone)
+        self._merged: dict[str, TrustedStep] = {}
+        """Old nodes that a trusted step has taken for another's equal."""
 
     @property
     def may_trust(self) -> bool:
@@ -65,10 +71,6 @@ class Comparison:
         """Raises unless `value`, which comes of `node`, is as `expected`."""
         if not alike(value, expected) and not (node and old and self._trusts(node, old)):
             raise VerificationError(f"{what} is not shown to be the input's{self._blame(node)}")
-
-    def placements(self) -> dict[str, Placement]:
-        tensors = [(node, x) for node, x in self.new.values.items() if type(x) is Tensor]
-        return {node.name: Placement(x.source.name, *x[1:]) for node, x in tensors}
 
     @cached_property
     def _old_by_name(self) -> dict[str, Node]:
@@ -98,7 +100,9 @@ class Comparison:
         rules = [rule for n in region for rule in self.claims.trusted.get(n.name, ())]
         if not rules:
             before = _upstream(old, self.old, lambda n: n.name in self._kept)
-            rules = [rule for n in before for rule in self._gone.get(n.name, ())]
+            rules = [rule for n in before for rule in self.claims.gone.get(n.name, ())]
+            for earlier in [self._merged[n.name] for n in before if n.name in self._merged]:
+                reason, rules = reason if rules else earlier.reason, [*rules, *earlier.rules]
         for n in () if rules else region:
             if self.unmatched.get(n) and n.name in self.claims.built:
                 reason, rules = self.unmatched[n], list(self.claims.built[n.name])
@@ -111,7 +115,7 @@ class Comparison:
         self.certificate.trusted.append(step)
         if type(value := self.new.values[node]) is Tensor:
             # If it was another old node, then that one's readers now read this value too.
-            self._gone.setdefault(value.source.name, step.rules)
+            self._merged.setdefault(value.source.name, step)
         return True
 
     def _follows_square(self, old: Node) -> bool:

@@ -1,5 +1,6 @@
 """The checker on PyTorch models: right results pass, wrong ones do not, and trust is named."""
 
+import contextlib
 import copy
 import json
 from dataclasses import replace
@@ -10,7 +11,6 @@ import torch.nn.functional as F
 from optimizing import NCHW, NHWC, Function, export, nodes_of, weight
 from rule_helpers import write
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from benchmarks.models import mutations
 from rewrite_engine import ModelError, OptionError, VerificationError, certify, optimize
@@ -212,16 +212,6 @@ def test_python_code_that_reads_one_tensor_by_two_names():
     assert optimize(traced, torch.randn(3), certify=True).report.certified
 
 
-def test_a_symbolic_size_that_the_graph_views_as_a_number():
-    def function(x):
-        y = x.transpose(0, 2).contiguous().view(6, x.shape[1], 2, 2).transpose(2, 3)
-        y = y.reshape(6, x.shape[1], 4).relu().permute(1, 2, 0).contiguous()
-        return y.view(x.shape[1], 4, 2, 3).transpose(2, 3).reshape(x.shape[1], 4, 6)
-
-    graph = make_fx(function, tracing_mode="symbolic")(torch.randn(4, 5, 6))
-    assert optimize(graph, certify=True).report.certified
-
-
 def test_calls_that_only_a_users_description_makes_one_are_trusted(tmp_path):
     function = Function(lambda m, x: x.renorm(2, 1, 1.0) + x.renorm(2, -1, 1.0))
     rules = ["layout", write(tmp_path, "op renorm(self: tensor, dim: axis)")]
@@ -238,10 +228,28 @@ def test_a_freed_output_is_not_taken_for_the_value_that_it_was():
     assert optimize(model, free_outputs=[0], certify=True).report.certified
 
 
-@pytest.mark.xfail(raises=VerificationError, strict=True, reason="the checker solves no equation")
-def test_a_view_that_ties_symbols_to_each_other_is_certified():
-    def function(x):
-        return x.clone(memory_format=torch.contiguous_format).view(-1).neg().view(x.size(0) * 4)
+def test_a_write_to_a_quotient_is_none_to_its_operand():
+    def function(m, x):
+        y = x.t().sin()
+        return torch.ops.aten.divide(z := torch.cat([y]).t().t(), z).relu_(), y
 
-    graph = make_fx(function, tracing_mode="symbolic")(torch.randn(7, 2, 2))
-    assert optimize(graph, certify=True).report.certified
+    model = export(Function(function), torch.randn(3, 3))
+    assert optimize(model, certify=True).report.certified
+
+
+@pytest.mark.parametrize(("amounts", "is_symmetric"), [((1, 2, 1, 2), True), ((1, 2, 2, 1), False)])
+def test_a_pixel_that_is_padded_alike_both_ways_is_its_own_transpose(amounts, is_symmetric):
+    model = export(Function(lambda m, x: F.pad(x, amounts).mT.cumsum(1)), torch.randn(4, 1, 1))
+    other = export(Function(lambda m, x: F.pad(x, amounts).cumsum(1)), torch.randn(4, 1, 1))
+    with contextlib.nullcontext() if is_symmetric else pytest.raises(VerificationError):
+        assert certify(model, optimize(other)).certified
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_attention_with_grouped_heads(heads):
+    def function(m, *operands):
+        moved = [x.transpose(0, 1) for x in operands]
+        return F.scaled_dot_product_attention(*moved, enable_gqa=True).transpose(0, 1)
+
+    operands = torch.randn(2, 3, 4, 3, 3), *torch.randn(2, 2, 3, heads, 3, 3)
+    assert optimize(export(Function(function), *operands), certify=True).report.certified

@@ -1,16 +1,23 @@
 """Writes. A tensor that is read after its memory was written is a function of that write."""
 
+import functools
+import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import fx
-from torch._ops import HigherOrderOperator
+from torch._ops import HigherOrderOperator, OpOverload
 
 from ..ops import natures, schemas
 from ..ops.calls import Annotated, attribute, nodes_in
 
 Derive = Callable[[Hashable, Sequence[Any], Any], Any]
 """From a name, some values and one to copy the type of, to a value that depends on just those."""
+_FRESH = re.compile(
+    r"log_sigmoid|fix|negative|absolute|multiply|divide|subtract|isclose|(greater|less)(_equal)?"
+    r"|not_equal|__(and|or)__|arc(cos|sin|tan)[h2]?|special_(expit|erf)|(nan|var_|std_)mean|argsort"
+)
+"""Composite ops that never return their operand, which their schemas do not rule out."""
 
 
 class _Storage:
@@ -46,6 +53,8 @@ class Memory:
 
     def add_call(self, node: fx.Node, written_as: Hashable, value: Any) -> None:
         written, aliased = ([self._held[n] for n in own] for own in _behaviour(node, self.graph))
+        if all(type(size) is int for size in (value if type(value) is list else [value])):
+            aliased = []  # A size stays what it is when its tensor is written.
         for number, held in enumerate(written):
             for storage in held.storages:
                 name = "write", number, held.place
@@ -60,18 +69,21 @@ def _writes(storages: Iterable[_Storage]) -> list[Any]:
     return [write for storage in storages for write in storage.writes]
 
 
+@functools.cache
+def may_write(op: OpOverload) -> bool:
+    return op._schema.is_mutable or "running_mean" in schemas.kinds(op)
+
+
 def has_writes(graph: Annotated) -> bool:
-    may_write = graph.calls_of(
-        lambda op: op._schema.is_mutable or "running_mean" in schemas.kinds(op)
-    )
     others = [n for n in graph.nodes if n not in graph.calls and n.op.startswith("call")]
-    return any(_behaviour(node, graph)[0] for node in (*may_write, *others))
+    return any(_behaviour(node, graph)[0] for node in (*graph.calls_of(may_write), *others))
 
 
 def _behaviour(node: fx.Node, graph: Annotated) -> tuple[Sequence[fx.Node], Sequence[fx.Node]]:
     """The operands that a call writes, and those whose memory its result may share."""
     if call := graph.calls.get(node):
-        aliased = [call.arguments[name] for name in natures.aliased_arguments(call.op)]
+        is_fresh = _FRESH.fullmatch(schemas.name_of(call.op)) and not may_write(call.op)
+        aliased = [call.arguments[n] for n in natures.aliased_arguments(call.op) if not is_fresh]
         return nodes_in(natures.written_by(call.op, call.arguments)), nodes_in(aliased)
     if seen := graph.observed.get(node):
         return seen.aliases if seen.is_foreign else seen.writes, seen.aliases
