@@ -1,6 +1,6 @@
 """Which memory autograd keeps for the backward pass, so that nobody may write it until then."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,16 @@ def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bo
 
     If `is_doubted`, a call whose strides are not known is taken for a view, whatever its fake is.
     """
+    return all(saves is False for saves in _verdicts(node, memory, run, is_doubted))
+
+
+def is_surely_saved(node: fx.Node, memory: Memory, run: Run) -> bool:
+    """On the traced strides."""
+    return any(_verdicts(node, memory, run, is_doubted=False))
+
+
+def _verdicts(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> Iterator[bool | None]:
+    """For each call around the node's memory, whether it saves that. `None` if it cannot run."""
 
     def viewed(view: fx.Node) -> list[fx.Node]:
         link = memory.link(view)
@@ -28,22 +38,21 @@ def is_writable(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> bo
         return link.operands if is_view else []
 
     while operands := viewed(node):
-        if is_item(node, memory.graph.values) and _is_locked(node, memory, run):
-            return False
+        if is_item(node, memory.graph.values):
+            yield _is_locked(node, memory, run)
         node = operands[0]
-    if node.op.startswith("call") and _saves(node, node, memory, run):
-        return False
+    if node.op.startswith("call"):
+        yield _saves(node, node, memory, run)
     group = [node]
     for member in group:
         for user in member.users:
             if member in viewed(user):
                 group.append(user)
-            elif user.op.startswith("call") and _saves(user, member, memory, run):
-                return False
-    return True
+            elif user.op.startswith("call"):
+                yield _saves(user, member, memory, run)
 
 
-def _is_locked(item: fx.Node, memory: Memory, run: Run) -> bool:
+def _is_locked(item: fx.Node, memory: Memory, run: Run) -> bool | None:
     """Autograd forbids a write to one of the views of `split`, but not of `tensor_split`."""
     call = item.all_input_nodes[0]
     try:
@@ -51,10 +60,10 @@ def _is_locked(item: fx.Node, memory: Memory, run: Run) -> bool:
             views = tensors_in(run(call, _operands(call, memory)))
         return any(_get_creation_meta(view) != CreationMeta.DEFAULT for view in views)
     except Exception:
-        return True
+        return None
 
 
-def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
+def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool | None:
     """`subject` is an operand of the call, or the call itself for its result."""
     values = memory.graph.values
     if not tensors_in(values.get(call)):
@@ -72,7 +81,7 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool:
             given = _operands(call, memory)
             given[call] = run(call, given)
     except Exception:
-        return True
+        return None
     storages = set(map(fakes.storage_of, tensors_in(given[subject])))
     return any(fakes.storage_of(tensor) in storages for tensor in saved)
 

@@ -144,7 +144,10 @@ class _Outputs:
         if gradients.is_writable(new, builder.memory, builder.run, is_doubted=True):
             return False
         is_same = builder.untouched.get(new) is old
-        return gradients.is_writable(old, builder.old_memory, builder.run, is_doubted=is_same)
+        if gradients.is_writable(old, builder.old_memory, builder.run, is_doubted=is_same):
+            return True
+        is_saved = gradients.is_surely_saved(new, builder.memory, builder.run)
+        return is_saved and not gradients.is_surely_saved(old, builder.old_memory, builder.run)
 
     def _apart(self, slot: int) -> fx.Node:
         """The output in new memory, copied where that costs least."""

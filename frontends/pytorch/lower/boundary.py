@@ -24,6 +24,8 @@ class Boundary:
     """Whether the weights' present contents may be counted on."""
     is_frozen: bool = False
     """Whether no weight will train, whatever it says."""
+    has_gradients: bool = False
+    """Whether an example input requires a gradient."""
     first_input: fx.Node | None = None
     """In an exported program, the placeholder before which a constant of no weight's can go."""
     exact_strides: bool = False

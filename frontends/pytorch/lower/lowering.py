@@ -327,7 +327,7 @@ def _may_train(annotated: Annotated, boundary: Boundary) -> bool:
     if boundary.exact_strides:
         return False  # The graph is a part of something that has a gradient of its own.
     leaves = [*annotated.stored.values(), *map(annotated.values.get, annotated.placeholders)]
-    return annotated.has_gradients or any(getattr(leaf, "requires_grad", False) for leaf in leaves)
+    return boundary.has_gradients or any(getattr(leaf, "requires_grad", False) for leaf in leaves)
 
 
 def _is_conversion(call: Call) -> bool:

@@ -115,7 +115,6 @@ def propagate(module: fx.GraphModule, examples: Sequence[Any] | None) -> Annotat
                 static = general
                 break
     static.sizes_are_guessed = True
-    static.has_gradients = any(tensor.requires_grad for tensor in tensors_in(examples))
     return static
 
 

@@ -18,7 +18,7 @@ from rewrite_engine.report.summary import Report
 from ..certify import certify
 from ..lower.boundary import Boundary
 from ..ops import fakes
-from ..ops.calls import Annotated
+from ..ops.calls import Annotated, tensors_in
 from ..ops.dialect import TorchDialect
 from ..trace import TracedFunction
 from .caller import undisturbed
@@ -40,6 +40,7 @@ class TorchFrontend:
             boundary or Boundary(),
             folds_constants=options.fold_constants,
             is_frozen=options.is_frozen,
+            has_gradients=any(tensor.requires_grad for tensor in tensors_in(self.examples)),
         )
         self.parts: list[FxPart] = []
         self.exported: tuple[ExportedProgram, ExportedProgram] | None = None

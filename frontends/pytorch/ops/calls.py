@@ -78,8 +78,6 @@ class Annotated:
     """The weights and buffers, by the nodes that stand for them."""
     literals: set[fx.Node] = field(default_factory=set)
     """Those of them that a tool has made of constants, and that no code of the model can name."""
-    has_gradients: bool = False
-    """Whether an example input required a gradient."""
     sizes_are_guessed: bool = False
     """Whether the graph was made for any size, and only an example told us these."""
     hints: dict[Any, int] = field(default_factory=dict)

@@ -169,6 +169,30 @@ def test_what_could_be_written_before_the_backward_pass_still_can(function, writ
     assert_close(gradient_after(write, result, x), gradient_after(write, model, x))
 
 
+def double_first_output(_, outputs):
+    outputs[0].mul_(2)
+
+
+def assert_first_output_is_writable(result, model, x):
+    assert_close(*[gradient_after(double_first_output, call, x) for call in (result, model)])
+
+
+def test_an_output_of_unknown_strides_stays_writable_when_the_copy_that_an_op_saved_goes():
+    def function(m, x):
+        y = torch.linalg.cross(rows := x.transpose(1, 2), rows.sin())
+        shuffled = y.reshape(2, 2, 2, 3).transpose(1, 2).reshape(2, 4, 3)
+        return [y, nn.functional.layer_norm(shuffled, [3], m.w).permute(0, 2, 1)]
+
+    model, x = Function(function, w=weight(3)), torch.randn(2, 3, 4)
+    assert_first_output_is_writable(optimize(model, x).model, model, x)
+
+
+def test_an_example_that_requires_a_gradient_counts_for_a_graph_that_knows_its_types():
+    x = torch.randn(2, 3)
+    model = make_fx(lambda x: [x.t().tanh().clone().t()])(x)
+    assert_first_output_is_writable(optimize(model, x.clone().requires_grad_()).model, model, x)
+
+
 def test_a_layer_of_torchs_own_may_write_a_weight_that_the_graph_reads():
     class Tied(nn.Module):
         def __init__(self):
