@@ -135,7 +135,8 @@ def strong_components(successors: Mapping[int, Collection[int]]) -> list[set[int
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    tails, heads = zip(*[(a, b) for a, own in successors.items() for b in own], strict=True)
+    tails = [a for a, own in successors.items() for _ in own]
+    heads = [b for own in successors.values() for b in own]
     matrix = coo_array(([1] * len(tails), (tails, heads)), (max(successors) + 1,) * 2)
     members = defaultdict(set)
     for vertex, label in enumerate(connected_components(matrix, connection="strong")[1].tolist()):

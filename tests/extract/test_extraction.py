@@ -17,6 +17,7 @@ from rewrite_engine.extract.conversions import Conversions
 from rewrite_engine.extract.costs import CostModel
 from rewrite_engine.extract.extraction import extract
 from rewrite_engine.extract.problem import Problem
+from rewrite_engine.extract.structure import strong_components
 from rewrite_engine.ir.terms import DType, Graph, Node, Op, Signature, Type
 from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.rule import RuleSet
@@ -263,3 +264,8 @@ def test_a_wide_problem_with_a_wrong_estimate_gets_the_same_cost_but_no_proof(mo
     wide = optimized(function, x).report
     assert (exact.optimal, wide.optimal, wide.gap) == (True, False, 1)
     assert wide.after.cost == exact.after.cost < exact.before.cost
+
+
+def test_values_that_read_nothing_have_no_cycle():
+    assert strong_components({0: (), 2: ()}) == []
+    assert strong_components({0: [2], 1: (), 2: [0, 1]}) == [{0, 2}]

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from rewrite_engine.errors import RewriteError
-from rewrite_engine.ir.terms import OPAQUE, Graph, Node, written_as
+from rewrite_engine.ir.terms import OPAQUE, Graph, Node, Type, written_as
 from rewrite_engine.language.evaluate import Context
 
 from ..ops import fakes, natures, qparams
@@ -228,9 +228,19 @@ class CallEmitter:
         found = self.builder.type_of(new)
         types = (*node.type.items, node.type, *found.items, found)
         is_static = all(isinstance(size, int) for type in types for size in type.shape)
+        if not is_static and node.op.name == "view" and found.shape != node.type.shape:
+            self._resize(new, node.type)
         if is_static and not found.agrees_with(node.type):
             raise RewriteError(
                 f"`{node.op}` gives {found} where {', '.join(node.rules) or 'the graph'} expected "
                 f"{node.type}, at node {self.lowered.describe(node.origin)}: "
                 "is the op's description right?"
             )
+
+    def _resize(self, view: fx.Node, type: Type) -> None:
+        """Torch's fake view divides sizes that divide only in the example, as in `s * (6 // s)`."""
+        builder, old = self.builder, self.builder.values[view]
+        new = builder.dialect.fake(type)
+        with fakes.faking(builder.dialect.mode):
+            strides = new.stride() if fakes.is_contiguous(old) else old.stride()
+            builder.values[view] = old.as_strided(new.shape, strides)

@@ -61,7 +61,7 @@ def _differs_at_one(node: fx.Node, call: Call, graph: Annotated) -> bool:
             if size.shape_env.var_to_range[symbol].lower <= 2:
                 try:
                     traced, real = _shapes_at_one(node, call, graph, symbol)
-                except (RuntimeError, IndexError, TypeError, ValueError):
+                except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError):
                     continue  # The graph cannot run there.
                 if traced != real:
                     return True

@@ -330,3 +330,25 @@ def test_one_permute_does_not_become_three(run):
     model = run(function, (2, 3), (2, 3), (2, 3))
     assert calls(model).count("permute") == 1
     assert calls(optimize(model).model) == calls(model)
+
+
+def test_a_size_that_would_be_divided_by_zero_at_one_is_no_crash():
+    def function(x):
+        return x.view(-1, 2, x.shape[1]).permute(1, 0, 2).cos()[:, :, :1]
+
+    x = torch.randn(4, 4)
+    result = optimize(make_fx(function, tracing_mode="symbolic")(x)).model
+    assert torch.equal(result(x), function(x))
+
+
+def test_a_new_view_records_sizes_that_hold_beyond_the_example():
+    def function(x):
+        _, height, width = x.shape
+        return x.permute(0, 2, 1).permute(0, 1, 2).reshape(6 * width, height).view(-1, 6, 1, height)
+
+    def at_six_rows(x):
+        torch._check(x.shape[0] == 6)
+        return function(x).sin()
+
+    result = optimize(make_fx(at_six_rows, tracing_mode="symbolic")(torch.randn(6, 4, 3))).model
+    assert str(result.graph.output_node().all_input_nodes[0].meta["val"].shape[1]) == "6"
