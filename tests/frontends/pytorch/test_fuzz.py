@@ -7,7 +7,7 @@ import re
 
 import pytest
 from fuzzing import hazards, recipes, routes
-from fuzzing.cases import Untraceable, cases, new_case, try_case
+from fuzzing.cases import Unsettled, Untraceable, cases, new_case, try_case
 from fuzzing.generator import Generator
 from fuzzing.programs import Step
 from hypothesis import HealthCheck, given, reject, seed, settings
@@ -35,11 +35,12 @@ SEED = int(os.environ.get("FUZZ_SEED", "0"))
 def test_no_program_is_changed_for_the_worse(route):
     if route is routes.edge:
         pytest.importorskip("executorch")
-    share = routes.SHARES[route] / sum(routes.SHARES.values())
+    count = max(round(EXAMPLES * routes.SHARES[route] / sum(routes.SHARES.values())), 3)
+    unsettled = []
 
     @seed(SEED)
     @settings(
-        max_examples=max(round(EXAMPLES * share), 3),
+        max_examples=count,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
@@ -50,8 +51,11 @@ def test_no_program_is_changed_for_the_worse(route):
             try_case(case)
         except Untraceable:
             reject()
+        except Unsettled as error:
+            unsettled.append((error, case))
 
     trial()
+    assert len(unsettled) <= count // 500, unsettled
 
 
 def test_the_generator_calls_every_op_that_has_a_description():

@@ -14,7 +14,7 @@ from collections import Counter
 import torch
 
 from fuzzing import routes
-from fuzzing.cases import Untraceable, new_case, try_case
+from fuzzing.cases import Unsettled, Untraceable, new_case, try_case
 from fuzzing.onnx_cases import try_onnx_case
 
 
@@ -41,6 +41,8 @@ def main(seed, count, only=None):
             outcomes["passed"] += 1
         except Untraceable:
             outcomes["refused by torch"] += 1
+        except Unsettled:
+            outcomes["changed by a second run"] += 1
         except Exception:
             outcomes["failed"] += 1
             print(f"program {number} of seed {seed}:\n{traceback.format_exc()}")

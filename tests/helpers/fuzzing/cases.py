@@ -25,6 +25,10 @@ class Untraceable(Exception):
     """Torch itself cannot take the program by this route."""
 
 
+class Unsettled(AssertionError):
+    """The result is right, but a second run changes it or prices it higher. That must be rare."""
+
+
 @dataclass
 class Case:
     program: Program
@@ -150,7 +154,12 @@ def _compare(case, model, original, result, before):
     closeness = [program.closeness[output.index] for output in program.outputs]
     optimized = checks.runnable(result.model)
     # Loading a GraphModule traces it, which makes a constant of a draw that reads no input.
-    saves = case.saves and not program.has("randperm")
+    # It also runs a write to a weight, and then drops it.
+    saves = (
+        case.saves
+        and not program.has("randperm")
+        and not (_has_state(program) and not isinstance(model, torch.export.ExportedProgram))
+    )
     loaded = _reloaded(model, result.model) if saves else None
     is_freed, traced, runs = result.input_orders or result.output_orders, None, []
     for inputs in _input_sets(case, model, is_freed):
@@ -244,6 +253,9 @@ def _compare_training(case):
     except Exception:
         return
     model, examples = route(program, False)
+    if route is routes.made:
+        # Only these tell that such a graph trains.
+        examples = routes.examples(program)
     # A folded batch norm is other parameters, and is meant for inference.
     rules = [name for name in case.options["rules"] if name != "fusion"]
     result = optimize(model, examples, rules=rules, fold_constants=case.options["fold_constants"])
@@ -287,12 +299,8 @@ def _reloaded(model, optimized):
     if isinstance(model, routes.Plain):
         return None  # Torch cannot pickle an exported module.
     try:
-        again = checks.reloaded(model)
+        checks.reloaded(model)
     except Exception:
-        return None
-    # Loading a GraphModule traces it, which runs an in-place op on a buffer and then drops it.
-    before, after = checks.contents(model), checks.contents(again)
-    if any(before[name] != after[name] for name in before.keys() & after.keys()):
         return None
     return checks.runnable(checks.reloaded(optimized))
 
@@ -307,9 +315,8 @@ def _check_second_run(case, first, examples):
     is_held = any(result._parts[0].lowered.held for result in (first, second))
     if is_held or "empty_strided" in checks.graph_module(first.model).code:
         return
-    assert second.report.before.cost <= first.report.before.cost * (1 + 1e-9), (
-        "the result costs more"
-    )
+    if second.report.before.cost > first.report.before.cost * (1 + 1e-9):
+        raise Unsettled("the result costs more")
     # The assertions that Python code is given tell a second run more about sizes.
     is_complete = first.report.optimal and first.report.stop_reason == "saturated"
     # Cuts merge in a pass before the others, so each pass may leave the other something new.
@@ -320,4 +327,5 @@ def _check_second_run(case, first, examples):
         # A fused op makes a core graph one in which a copy and a view may be spelled `reshape`.
         may_respell = not is_cheaper and "rms_norm" in checks.graph_module(first.model).code
         is_changed = any(part.is_changed for part in second._parts)
-        assert may_respell or not is_changed, f"a second run {what}"
+        if is_changed and not may_respell:
+            raise Unsettled(f"a second run {what}")

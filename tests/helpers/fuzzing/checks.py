@@ -43,10 +43,6 @@ def _bytes(tensor):
     return _bits(tensor).numpy().tobytes() if tensor.numel() else b""
 
 
-def contents(model):
-    return {name: _bytes(tensor) for name, tensor in weights(model).items()}
-
-
 def snapshot(model):
     """All of a model that optimizing it, or running the result, must leave alone."""
     module = graph_module(model)

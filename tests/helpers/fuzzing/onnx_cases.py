@@ -39,7 +39,10 @@ def try_onnx_case(seed, number):
         old, new = session(model), session(result.model)
         for feed in feeds:
             assert_close(new.run(None, feed), old.run(None, feed))
-        assert all("with itself" in step.reason for step in certify(model, result).trusted)
+        reasons = [step.reason for step in certify(model, result).trusted]
+        if not any("with itself" in reason for reason in reasons):
+            # The default costs forbid a Reshape that has to choose between sizes.
+            assert all("cost" in options and "chooses" in reason for reason in reasons), reasons
     except Exception as error:
         error.add_note(f"case {number} with {options}:\n{onnx.printer.to_text(model)}")
         raise

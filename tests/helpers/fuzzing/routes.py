@@ -32,10 +32,10 @@ class Plain(nn.Module):
 
 def by_hand(program, is_dynamic):
     """ATen ops with their `meta["val"]`, which is had from a real run since that is quickest."""
-    return Model(with_values(program.graph_module(), _examples(program)))
+    return Model(with_values(program.graph_module(), examples(program)))
 
 
-def _examples(program):
+def examples(program):
     return tuple(
         x.requires_grad_(program.trains and x.is_floating_point()) for x in program.inputs()
     )
@@ -70,14 +70,14 @@ def with_values(module, inputs):
 
 
 def python(program, is_dynamic):
-    return Model(program.graph_module(as_python=True, is_dynamic=is_dynamic), _examples(program))
+    return Model(program.graph_module(as_python=True, is_dynamic=is_dynamic), examples(program))
 
 
 def made(program, is_dynamic):
     module = program.graph_module(is_dynamic=is_dynamic)
     mode = "symbolic" if is_dynamic else "fake"
     return Model(
-        make_fx(module, tracing_mode=mode, _allow_non_fake_inputs=True)(*_examples(program))
+        make_fx(module, tracing_mode=mode, _allow_non_fake_inputs=True)(*examples(program))
     )
 
 
@@ -86,7 +86,7 @@ def traced(program, is_dynamic):
 
 
 def module(program, is_dynamic):
-    return Model(Plain(program.graph_module()), _examples(program))
+    return Model(Plain(program.graph_module()), examples(program))
 
 
 def compiled(program, is_dynamic):
@@ -98,11 +98,11 @@ def nested(program, is_dynamic):
     root = program.graph_module()
     part = {node: index // 3 for index, node in enumerate(root.graph.nodes)}
     parts = split_module(root, root, part.__getitem__, keep_original_order=True)
-    return Model(torch.export.export(Plain(parts), _examples(program)).run_decompositions())
+    return Model(torch.export.export(Plain(parts), examples(program)).run_decompositions())
 
 
 def exported(program, is_dynamic):
-    inputs = _examples(program)
+    inputs = examples(program)
     shapes = [
         {axis: Dim.AUTO for axis, n in enumerate(x.shape) if n and not n % DYNAMIC} for x in inputs
     ]
