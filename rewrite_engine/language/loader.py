@@ -90,11 +90,19 @@ class Loader:
             self.rules.files.add(str(real))
             self.open_files.append(real)
             functions = BUILT_IN if real.is_relative_to(self.folder) else self.functions
-            file = _File(self, Source(str(path), data), functions)
+            source, statements = _parsed(str(path), data)
+            file = _File(self, source, functions)
             file.phase = phase
-            for statement in file.source.parse().children:
+            for statement in statements:
                 file.add(statement)
             self.open_files.pop()
+
+
+@functools.lru_cache(maxsize=32)
+def _parsed(name: str, data: bytes) -> tuple[Source, list[Any]]:
+    """Each choice of rules reads mostly the same files."""
+    source = Source(name, data)
+    return source, source.parse().children
 
 
 class _File:

@@ -19,7 +19,7 @@ from rewrite_engine.errors import RewriteError
 from rewrite_engine.search.forks import bindings_for
 from rewrite_engine.search.scratch import path_of, scratch_file
 
-_MOST_KEPT = 400
+_MOST_KEPT = 200
 """Declarations. Every search pays for a copy of each."""
 _MOST_NUMBERS = 20_000
 
