@@ -145,5 +145,9 @@ def rolled(context: Context, x: Value, shifts: Sequence[int], axes: Sequence[int
     totals = dict.fromkeys(sorted(axes), 0)
     for shift, axis in zip(shifts, axes, strict=True):
         totals[axis] += shift
-    kept = {a: n for a, n in totals.items() if n and not quotient(abs(n), x.shape[a])}
+    kept = {a: n for a, n in totals.items() if not _is_whole_turns(n, x.shape[a])}
     return context.dialect.build("roll", (x, (*kept.values(),), (*kept,)), {}) if kept else x
+
+
+def _is_whole_turns(shift: int, size: Dim) -> bool:
+    return not (shift % size if isinstance(size, int) else shift)

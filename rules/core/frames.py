@@ -10,6 +10,8 @@ from rewrite_engine.language.evaluate import ANY_TENSOR, Context
 from rewrite_engine.language.registry import ROLES
 from rewrite_engine.language.rule import Description
 
+from .extents import broadcasts_to, first_long
+
 INDICES = ("picks", "indices")
 _FEATURE_AXES = {"per_feature": (None, 0), "out_by_in": (1, 0), "in_by_out": (0, 1)}
 _FEATURE_AXES |= dict.fromkeys(INDICES, (None, 0))
@@ -32,6 +34,7 @@ class Member:
     """An operand or a result. `axes` are those of the frame that it has; `None` if it is fixed."""
 
     shape: Shape
+    """Empty if it is fixed."""
     axes: tuple[int, ...] | None
     broadcasts: bool = False
     role: str = "fixed"
@@ -145,15 +148,22 @@ def build_frame(term: Term, context: Context) -> Frame | None:
         if type(note) is AxisNote and (axes := frame.member(note).axes):
             frame.acted_on.add(axes[note.axis])
     for axis in range(rank):
-        sizes = dict.fromkeys(
-            size
-            for member in found
-            if (size := member.size(axis)) is not None and not (member.broadcasts and size == 1)
-        )
-        frame.sizes.append(next((size for size in sizes if size != 1), 1))
-        if len(sizes) > 1:
+        along = [(size, m.broadcasts) for m in found if (size := m.size(axis)) is not None]
+        if axis in frame.acted_on or (size := _common_size(along)) is None:
             frame.acted_on.add(axis)
+            size = first_long([size for size, _ in along])
+        frame.sizes.append(size)
     return frame
+
+
+def _common_size(along: Sequence[tuple[Dim, bool]]) -> Dim | None:
+    """Each size comes with whether its tensor broadcasts."""
+    firm = [size for size, broadcasts in along if not broadcasts]
+    whole = firm[0] if firm else first_long([size for size, _ in along])
+    for size, broadcasts in along:
+        if not (broadcasts_to(size, whole) if broadcasts else size == whole):
+            return None
+    return whole
 
 
 def _speaks_of_axes(role: str) -> bool:
@@ -177,8 +187,8 @@ def _read_parameters(frame: Frame, term: Term) -> set[int] | None:
         elif role == "indices":
             # Indices that stand apart, or a mask, would send the axes elsewhere.
             axes = tuple([axis for axis, index in enumerate(value) if index is not None])
-            is_mask = any(value[axis].dtype.itemsize == 1 for axis in axes)
-            if is_mask or not are_neighbours(axes) or term.rank != term.operands[0].rank:
+            is_in_place = are_neighbours(axes) and term.rank == term.operands[0].rank
+            if not is_in_place or any(value[axis].dtype.itemsize == 1 for axis in axes):
                 return None
             named.update(axes)
         elif role == "trailing":
@@ -196,12 +206,12 @@ def are_neighbours(axes: Sequence[int]) -> bool:
 
 
 def _member(frame: Frame, type: Type, role: str, named: set[int]) -> Member | None:
+    # A result that is lost still has a type.
+    if role in _UNMOVED and (role != "lost" or len(type.shape) != frame.rank):
+        return Member((), None, role=role)
     shape, every_axis = type.shape, tuple(range(frame.rank))
-    if role in _UNMOVED:
-        # A result that is lost still has a type.
-        return Member(
-            shape, every_axis if role == "lost" and len(shape) == frame.rank else None, role=role
-        )
+    if role == "lost":
+        return Member(shape, every_axis, role=role)
     if len(shape) < _LEAST_RANKS.get(role, 0):
         return None
     frame.pinned = max(frame.pinned, _PINNED_BY_ROLE.get(role, 0))
@@ -213,7 +223,8 @@ def _member(frame: Frame, type: Type, role: str, named: set[int]) -> Member | No
         frame.channel = 1
         frame.acted_on.add(1)
     if role in ("images", "planes"):
-        frame.keeps_rank, frame.spatial = True, "spatial" in frame.parameters.values()
+        frame.keeps_rank = True
+        frame.spatial = frame.rank > 2 and "spatial" in frame.parameters.values()
         frame.pinned = 0 if frame.spatial else frame.rank - 2
         frame.acted_on.update(every_axis[2:])
     if len(shape) == frame.rank:

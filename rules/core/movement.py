@@ -11,6 +11,7 @@ from rewrite_engine.layouts.index_maps import IDENTITY, IndexMap, inverted, refi
 from rewrite_engine.layouts.permutations import Permutation, is_identity, keeps_order, permuted
 from rewrite_engine.layouts.spelling import as_permutation, view
 
+from .extents import same_sizes
 from .frames import INDICES, Frame, Member, build_frame, frame_of
 from .moves import (
     Conversion,
@@ -141,9 +142,10 @@ def reshaped(context: Context, f: Term, shape: Shape) -> Value | None:
     operands = []
     for operand, member in zip(f.operands, frame.operands, strict=True):
         if member.axes:
-            if (wide := widened(operand.shape, f.rank))[:old_free] == f.shape[:old_free]:
+            wide = widened(operand.shape, f.rank)
+            if same_sizes(wide[:old_free], f.shape[:old_free]):
                 operand = view(operand, shape[:free] + wide[old_free:])
-            elif set(operand.shape) == {1}:
+            elif same_sizes(wide, (1,) * f.rank):
                 # Some back ends want equal ranks.
                 operand = view(operand, (1,) * (len(shape) if "::" in f.name else 1))
             else:
@@ -157,22 +159,26 @@ def reshaped(context: Context, f: Term, shape: Shape) -> Value | None:
 def compacted(context: Context, y: Term, f: Term) -> Value | None:
     """`y`, computed with as few axes as the op can have."""
     frame, _ = _member(context, y, f, y)
-    if frame is None or 0 in frame.sizes:
+    if frame is None or frame.keeps_rank or 0 in frame.sizes:
         return None
     merged = merging_reduced(f, frame)
     if merged is not f and (frame := build_frame(merged, context)) is None:
         return None
-    axes = [a for a, size in enumerate(frame.sizes) if size != 1 or a in frame.acted_on]
+    axes = [a for a, size in enumerate(frame.sizes) if a in frame.acted_on or size != 1]
     # One axis stays, since a tensor of rank 0 promotes types as no other does.
     axes = axes or [0] * bool(frame.rank)
     pieces = [Piece(axis, frame.sizes[axis]) for axis in axes]
     moved = regrouping(merged, frame, pieces, tuple(range(len(axes))), is_compact=True)
-    if moved is None or _highest_rank(moved.term) >= _highest_rank(f):
+    if moved is None or not has_fewer_axes(moved.term, f):
         return None
     # It is as good a form to move from as `f` was.
     op = Op(f.name, moved.term.op.params, f.op.variant, moved.term.op.notes[: len(f.op.notes)])
     term = Term(op, moved.term.operands, moved.term.type)
     return _restored(moved._replace(term=term), y, f, frame)
+
+
+def has_fewer_axes(new: Term, old: Term) -> bool:
+    return _highest_rank(new) < _highest_rank(old)
 
 
 def _highest_rank(f: Term) -> int:

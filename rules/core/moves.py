@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from rewrite_engine.ir.sizes import Dim, Shape, product
 from rewrite_engine.ir.terms import MOVED, OPERAND, AxisNote, Op, Term, Type, Value
 from rewrite_engine.layouts.index_maps import index_map
-from rewrite_engine.layouts.permutations import Permutation, inverse, permuted
+from rewrite_engine.layouts.permutations import Permutation, inverse, is_identity, permuted
 from rewrite_engine.layouts.spelling import permute, rearrange, view
 
 from .frames import Frame, Member, amounts_by_axis, are_neighbours, named_axes, neutral_amount
@@ -22,6 +22,8 @@ class Conversion(NamedTuple):
     shape: Shape
 
     def of(self, x: Value) -> Value:
+        if is_identity(self.order):
+            return view(x, self.shape)
         return rearrange(x, index_map(self.pieces, self.order), self.shape)
 
 
@@ -119,12 +121,13 @@ def merging_reduced(term: Term, frame: Frame) -> Term:
     groups = itertools.groupby(range(frame.rank), lambda axis: axis in axes or -1 - axis)
     runs = [list(run) for _, run in groups]
 
-    def shape(member: Member) -> Shape:
+    def shape(x: Value | Type, member: Member) -> Shape:
         own = [[size for axis in run if (size := member.size(axis))] for run in runs]
-        return member.shape if member.axes is None else tuple(map(product, filter(None, own)))
+        return x.shape if member.axes is None else tuple(map(product, filter(None, own)))
 
-    operands = tuple(map(view, term.operands, map(shape, frame.operands)))
-    types = [*map(Type.with_shape, term.type.items or (term.type,), map(shape, frame.results))]
+    results = term.type.items or (term.type,)
+    operands = tuple(map(view, term.operands, map(shape, term.operands, frame.operands)))
+    types = [*map(Type.with_shape, results, map(shape, results, frame.results))]
     merged = tuple([place for place, run in enumerate(runs) if run[0] in axes])
     op = Op(term.name, {**term.op.params, names[0]: merged}, term.op.variant, term.op.notes)
     return Term(op, operands, term.type._replace(items=(*types,)) if term.type.items else types[0])
