@@ -34,10 +34,11 @@ def divide(facts: Facts, a: Polynomial, b: Polynomial) -> tuple[Polynomial, Poly
     for known in facts.divisions:
         if facts.normal(known.divisor) == b and facts.normal(known.dividend) == rest:
             return plus(whole, known.quotient), known.remainder
-    if is_position and facts.path.recall(_is_near, facts, rest, b):
+    may_have_bounds = not facts.has_free_term(rest)
+    if is_position and may_have_bounds and facts.path.recall(_is_near, facts, rest, b):
         carry = facts.is_at_least_zero(rest) + facts.is_at_least_zero(minus(rest, b)) - 1
         return plus(whole, ONE, carry), plus(rest, b, -carry)
-    low = 0 if facts.path.recall(facts.sign, rest) else -math.inf
+    low = 0 if may_have_bounds and facts.path.recall(facts.sign, rest) else -math.inf
     if is_position:
         rows = _rows(facts, rest, b) if low == 0 else None
         division = Division(rest, b, facts.position(rows, low), facts.position(b))

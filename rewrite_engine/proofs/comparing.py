@@ -1,5 +1,6 @@
 """Showing that two values have the same element at every index."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,16 +9,20 @@ from typing import Any, NamedTuple
 from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.layouts.spelling import PERMUTE, VIEW
 from rewrite_engine.proofs import arithmetic
-from rewrite_engine.proofs.facts import TooEarly
 from rewrite_engine.proofs.integers import polynomial
-from rewrite_engine.proofs.meanings import Axes, Index, Number, Reshape, Symmetry
-from rewrite_engine.proofs.polynomials import Polynomial, minus
-from rewrite_engine.proofs.positions import Position, any_position, index_in
+from rewrite_engine.proofs.meanings import WRITTEN, Axes, Index, Number, Reshape, Symmetry
+from rewrite_engine.proofs.paths import TooEarly
+from rewrite_engine.proofs.polynomials import ONE, Polynomial, minus
+from rewrite_engine.proofs.positions import Position, any_position, assume_filled, index_in
 from rewrite_engine.proofs.reading import Differ, Meanings, Origin, Reader
 from rewrite_engine.proofs.solver import NOT_ZERO, Statement
 from rewrite_engine.proofs.unknowns import is_surely_same
 
 _OTHER_ELEMENT = "the sides read different elements"
+
+
+class _Enough(Exception):
+    """The path has taken a tensor not to be empty. Another path sees to all that comes after it."""
 
 
 class _Call(NamedTuple):
@@ -49,13 +54,17 @@ class Comparison:
         self._left = Reader(meanings)
         self._right = Reader(meanings, self._left)
         self._asks_solver = True
+        self._is_trying = False
+        """Whether another pairing is tried if this one fails."""
         self.indices = self._left.indices
 
     def everywhere(self, left: Value, right: Value) -> None:
-        """For two tensors of one shape."""
-        if not any(size == 0 for size in left.shape):
+        """For two tensors of one shape. It ends the path, on which they are then not empty."""
+        if all(map(polynomial, left.shape)):
+            assume_filled(self._facts, left.shape)
             position = any_position(self._facts, self._finest_shape(left))
-            self._elements(left, position, right, position)
+            with contextlib.suppress(_Enough):
+                self._elements(left, position, right, position)
 
     def _finest_shape(self, value: Value) -> tuple[Any, ...]:
         """Positions are best counted in the shape in which the first op needs them."""
@@ -113,7 +122,7 @@ class Comparison:
             self._same_place(a.shape, a.position, b.position)
             return
         calls = _Call(left, first, here, a), _Call(right, second, there, b)
-        pairings = list(self._pairings(*calls))
+        pairings = [*itertools.islice(self._pairings(*calls), self._facts.is_rough or None)]
         if not pairings:
             raise Differ(_why(a, b))
         if len(pairings) == 1:
@@ -123,17 +132,19 @@ class Comparison:
 
     def _fits(self, a: _Call, b: _Call, pairing: _Pairing, asks_solver: bool) -> bool:
         """One pairing must serve for all the elements that the call reads."""
-        facts, before = self._facts, (self._asks_solver, self._facts.first_universal)
+        facts = self._facts
+        before = self._asks_solver, self._is_trying, facts.first_universal
         self._asks_solver &= asks_solver
+        self._is_trying = True
         free = set(a.result.shared) - {None} - a.symmetry.labels.keys()
-        if any(axis not in free for own in a.symmetry.operands for axis in own.shared):
+        if any(axis not in free for own in a.symmetry.operands for axis in _shared(own)):
             facts.first_universal = min(facts.first_universal, len(facts.low))
         try:
             self._paired(a, b, pairing)
         except (Differ, TooEarly):
             return False
         finally:
-            self._asks_solver, facts.first_universal = before
+            self._asks_solver, self._is_trying, facts.first_universal = before
         return True
 
     def _pairings(self, a: _Call, b: _Call) -> Iterator[_Pairing]:
@@ -148,7 +159,7 @@ class Comparison:
         ]
         shown: dict[str, list[tuple[int, int] | None]] = {}
         for place, axes in enumerate(right.operands):
-            for axis, name in axes.features.items():
+            for axis, name in axes.features.items() if axes else ():
                 if self._is_rearranged(a.term.operands[place], b.term.operands[place]):
                     shown.setdefault(name, [None]).append((place, axis))
         for axes_, pooled, order, reorders in itertools.product(
@@ -177,7 +188,7 @@ class Comparison:
         at = [index_in(self._facts, c.origin.position, c.origin.shape) for c in (a, b)]
         sizes = a.origin.shape, b.origin.shape
         for here, there in self._matched_axes(a.result, b.result, pairing, *sizes):
-            if here is not None and there is not None:
+            if here is not None and there is not None and not _are_alike(a, here):
                 place = self._reordered(a, b, pairing, a.result, here, sizes[0], at[1][there])
                 self._same_digit(at[0][here], place, sizes[0][here])
         slices = [_slice(call, own) for call, own in zip((a, b), at, strict=True)]
@@ -207,6 +218,11 @@ class Comparison:
     ) -> None:
         x, y = a.term.operands[places[0]], b.term.operands[places[1]]
         left, right = a.symmetry.operands[places[0]], b.symmetry.operands[places[1]]
+        if left is None or right is None:
+            is_same = self._meanings.resolve(x) is self._meanings.resolve(y)
+            if not is_same or WRITTEN in pairing.reorders:
+                raise Differ(_OTHER_ELEMENT)
+            return
         pairs = self._matched_axes(left, right, pairing, x.shape, y.shape)
         pooled = [
             [i for axis in order if (i := _find(own, axis)) is not None]
@@ -214,21 +230,29 @@ class Comparison:
         ]
         lists = tuple([x.shape[i] for i in pooled[0]]), tuple([y.shape[i] for i in pooled[1]])
         self._same_size(*map(math.prod, lists))
-        if any(size == 0 for size in x.shape):
-            return
         if not pairs and not any(pooled) and _is_aligned(a, x, left) and _is_aligned(b, y, right):
             self._elements(x, a.origin.position, y, b.origin.position)
             return
-        at_x, at_y = _along_free_axes(x, left, slices[0]), _along_free_axes(y, right, slices[1])
-        for here, there in pairs:
-            if here is not None and there is not None:
-                (at_y[there],) = any_position(self._facts, (y.shape[there],)).at
-                at_x[here] = self._reordered(a, b, pairing, left, here, x.shape, at_y[there])
-        item = any_position(self._facts, lists[0])
-        for at, axes, shape in zip((at_x, at_y), pooled, lists, strict=True):
-            for axis, place in zip(axes, index_in(self._facts, item, shape), strict=True):
-                at[axis] = place
-        self._elements(x, Position(x.shape, at_x), y, Position(y.shape, at_y))
+        for _ in self._if_filled(x.shape):
+            at_x, at_y = _along_free_axes(x, left, slices[0]), _along_free_axes(y, right, slices[1])
+            for here, there in pairs:
+                if here is not None and there is not None:
+                    (at_y[there],) = any_position(self._facts, (y.shape[there],)).at
+                    at_x[here] = self._reordered(a, b, pairing, left, here, x.shape, at_y[there])
+            item = any_position(self._facts, lists[0])
+            for at, axes, shape in zip((at_x, at_y), pooled, lists, strict=True):
+                for axis, place in zip(axes, index_in(self._facts, item, shape), strict=True):
+                    at[axis] = place
+            self._elements(x, Position(x.shape, at_x), y, Position(y.shape, at_y))
+
+    def _if_filled(self, shape: tuple[Any, ...]) -> Iterator[None]:
+        """One turn if a tensor has elements. The operands' cases add up, and do not multiply."""
+        if self._is_trying or all(self._facts.least(polynomial(size)) > 0 for size in shape):
+            yield from [None] * all(size != 0 for size in shape)
+        elif self._facts.path.choose(2):
+            assume_filled(self._facts, shape)
+            yield
+            raise _Enough
 
     def _reordered(
         self, a: _Call, b: _Call, pairing: _Pairing, axes: Axes, axis: int, shape: Index, place: Any
@@ -238,7 +262,8 @@ class Comparison:
             return place
         x, y = a.term.operands[shown[0]], b.term.operands[shown[0]]
         name = axes.features[axis]
-        own = [i for i, other in a.symmetry.operands[shown[0]].features.items() if other == name]
+        weight = a.symmetry.operands[shown[0]]
+        own = [i for i, other in weight.features.items() if other == name] if weight else []
         if not own or any(size == 0 for size in x.shape):
             raise Differ(_OTHER_ELEMENT)
         self._same_size(shape[axis], y.shape[shown[1]])
@@ -258,6 +283,23 @@ def _find(axes: Axes, axis: int) -> int | None:
     return axes.shared.index(axis) if axis in axes.shared else None
 
 
+def _are_alike(call: _Call, axis: int) -> bool:
+    """Whether the result's axis has features that no operand tells apart, as with empty weights."""
+    if (name := call.result.features.get(axis)) is None:
+        return False
+    for x, axes in zip(call.term.operands, call.symmetry.operands, strict=True):
+        if axes is None:
+            return False
+        sizes = [polynomial(x.shape[own]) for own in axes.features if axes.features[own] == name]
+        if any(size != ONE for size in sizes) and all(map(polynomial, x.shape)):
+            return False
+    return True
+
+
+def _shared(axes: Axes | None) -> tuple[int | None, ...]:
+    return axes.shared if axes else (None,)
+
+
 def _slice(call: _Call, at: Index) -> dict[int | None, Any]:
     """By free axis: the size and the place."""
     taken = {None, *call.symmetry.labels, *call.symmetry.pooled}
@@ -271,7 +313,8 @@ def _is_aligned(call: _Call, x: Value, axes: Axes) -> bool:
 
 def _along_free_axes(x: Value, axes: Axes, free: dict[int | None, Any]) -> list[Any]:
     def place(axis: int | None, size: Any) -> Any:
-        return free[axis][1] if axis in free and size == free[axis][0] else 0
+        is_along = axis in free and polynomial(size) != ONE and size == free[axis][0]
+        return free[axis][1] if is_along else 0
 
     return list(map(place, axes.shared, x.shape))
 

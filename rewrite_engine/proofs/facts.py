@@ -5,9 +5,11 @@ Solvers are poor at products, so an equation replaces a variable wherever it can
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from rewrite_engine.proofs.paths import Impossible, Path
+from rewrite_engine.ir.dialect import IllTyped
+from rewrite_engine.proofs.paths import Impossible, Path, TooEarly
 from rewrite_engine.proofs.polynomials import (
     ONE,
     Monomial,
@@ -31,8 +33,12 @@ from rewrite_engine.proofs.ranges import Ranges
 from rewrite_engine.proofs.solver import AT_LEAST_ZERO, NOT_ZERO, ZERO, Statement
 
 
-class TooEarly(BaseException):
-    """A choice would depend on a variable for all of whose values one answer is wanted."""
+class Stretch(NamedTuple):
+    """What a size that broadcasts is, unless it is 1."""
+
+    whole: Polynomial
+    givers: list[Polynomial]
+    """If there are any, one of these sizes is the whole."""
 
 
 class Division(NamedTuple):
@@ -47,9 +53,14 @@ class Division(NamedTuple):
 
 
 class Facts(Ranges):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_rough: bool = False) -> None:
         super().__init__()
         self.path = path
+        self.is_rough = is_rough
+        """Whether the path also stands for runs that cannot be. Then a doubt shows nothing."""
+        self.stretches: dict[int, Stretch] = {}
+        self.postponed: list[Callable[[], None]] = []
+        """Requirements of the pattern's ops that have yet to be assumed."""
         self.positions: set[int] = set()
         """The variables that number elements. No size depends on one."""
         self.divisions: list[Division] = []
@@ -127,7 +138,10 @@ class Facts(Ranges):
             return not p
         if self.least(p) > 0:
             return False
-        if (parts := _factored(p)) is not None:
+        if (stretched := self._stretched(p)) and max(map(len, p)) == 1:
+            self._decide_stretch(min(stretched))
+            return self.is_zero(p)
+        if not stretched and (parts := _factored(p)) is not None:
             return any(map(self.is_zero, parts))
         known = self.path.recall(self._zeroness, p)
         if holds := self._choose(p) if known is None else known:
@@ -136,7 +150,19 @@ class Facts(Ranges):
             self._assume_not_zero(p)
         return holds
 
+    def _stretched(self, p: Polynomial) -> set[int]:
+        return self.stretches.keys() & variables(p) if self.stretches else set()
+
+    def _decide_stretch(self, variable: int) -> None:
+        (whole, givers), size = self.stretches[variable], {(variable,): 1}
+        is_giver = [p for p in map(self.normal, givers) if p != ONE] == [size]
+        is_whole = is_giver or self.is_zero(minus(whole, ONE)) or self.path.choose(2)
+        self.stretches.pop(variable, None)
+        self.assume_zero(minus(size, whole if is_whole else ONE))
+
     def _zeroness(self, p: Polynomial) -> bool | None:
+        if any(Statement(NOT_ZERO, (own,)) in self.statements for own in (p, negated(p))):
+            return False
         if not _has_integer_roots(p) or any(map(self.is_plain, (minus(p, ONE), below_zero(p)))):
             return False
         if self.excludes(Statement(ZERO, (p,))):
@@ -213,7 +239,8 @@ class Facts(Ranges):
             return
         if not _has_integer_roots(p) or max(self.least(p), self.least(negated(p))) > 0:
             raise Impossible
-        if (parts := _factored(p)) is not None:
+        stretched = self._stretched(p)
+        if not stretched and (parts := _factored(p)) is not None:
             if not self.is_zero(parts[0]):
                 self.assume_zero(parts[1], is_chosen)
             return
@@ -221,21 +248,26 @@ class Facts(Ranges):
         found = solutions(p)
         if self.has_positions(p):
             found = {v: value for v, value in found.items() if v in self.positions}
+        if stretched:
+            found = {v: value for v, value in found.items() if v in stretched}
         if found:
             best = max(found, key=lambda v: (min(found[v].values(), default=1) > 0, v))
             self.replace(best, found[best])
-        elif len(p) != 2 or self.has_positions(p) or not self._equate_products(p, is_chosen):
+        elif stretched or self.has_positions(p) or not self._equate_products(p, is_chosen):
             self._note(ZERO, p)
 
     def _equate_products(self, p: Polynomial, is_chosen: bool) -> bool:
         """Equal products of positive integers are made of the same factors."""
+        if len(p) != 2:
+            return False
         (left, a), (right, b) = sorted(p.items(), key=lambda item: len(item[0]))
         both = left + right
         if a * b > 0 or len({*both}) < len(both) or min(self.low[v] for v in both) < 0:
             return False
+        is_chosen &= not self.is_rough or len(both) <= _MOST_FACTORS
         if not (is_chosen or (not left and abs(a) == 1)) or abs(a * b) > _LARGEST_FACTORED:
             return False
-        if any(self.is_zero({(variable,): 1}) for variable in both):
+        if left and any(self.is_zero({(variable,): 1}) for variable in both):
             self.assume_zero(p)
         elif abs(a * b) > 1:
             number, others = (abs(a), right) if abs(a) > 1 else (abs(b), left)
@@ -249,11 +281,23 @@ class Facts(Ranges):
                 self.assume_zero({(variable,): 1, tuple(factors): -1})
         return True
 
+    def catch_up(self) -> None:
+        """From here on, each instance of the path is one that its ops take."""
+        self.is_assuming = True
+        try:
+            while self.postponed:
+                self.postponed.pop()()
+        except IllTyped:
+            raise Impossible from None
+        finally:
+            self.is_assuming = False
+
     def _note(self, form: str, p: Polynomial) -> None:
         if (statement := Statement(form, (p,))) not in self.statements:
             self.statements.append(statement)
 
     def replace(self, variable: int, value: Polynomial) -> None:
+        self.stretches.pop(variable, None)
         one = {variable: value}
         self.solved = {v: substituted(p, one) for v, p in self.solved.items()} | one
         stale = [s for s in self.statements if any(variable in m for m in s.parts[0])]
@@ -279,6 +323,8 @@ class Facts(Ranges):
 
 _LARGEST_FACTORED = 16
 """Each prime factor of a coefficient is a choice."""
+_MOST_FACTORS = 3
+"""Of an equation that a rough path takes apart. Each may be 0, and that is a choice too."""
 
 
 def _factored(p: Polynomial) -> tuple[Polynomial, Polynomial] | None:

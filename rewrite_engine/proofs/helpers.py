@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import threading
-from collections.abc import Hashable, Iterator, MutableMapping
+from collections.abc import Hashable, Iterator, Mapping, MutableMapping
+from types import FunctionType
 from typing import Any
 
 from rewrite_engine.ir.terms import Value
@@ -37,9 +38,10 @@ def _slice(*bounds: Any) -> Any:
 
 
 @contextlib.contextmanager
-def adapted() -> Iterator[None]:
+def adapted(shortcuts: Mapping[Any, Any]) -> Iterator[None]:
     """An answer holds on one path only, so meanwhile nothing is cached.
 
+    `shortcuts` has, for some functions of the `rules` folder, what is called in their place.
     Other threads may go on: on plain numbers, each function gives what it gave.
     """
     with _ONE_AT_A_TIME, contextlib.ExitStack() as stack:
@@ -49,6 +51,8 @@ def adapted() -> Iterator[None]:
                 changes = {key: f.__wrapped__ for key, f in names.items() if _caches_sizes(f)}
                 if name.startswith(_COMPUTING[0]):
                     changes.update(_BUILT_INS)
+                    own = {key: f for key, f in names.items() if type(f) is FunctionType}
+                    changes |= {key: shortcuts[f] for key, f in own.items() if f in shortcuts}
                 for key, value in changes.items():
                     if key not in _BUILT_INS or key not in names:
                         stack.callback(_restore, names, key, names.get(key, _ABSENT))

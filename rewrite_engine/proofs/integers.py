@@ -120,8 +120,14 @@ class Integer:
     def __eq__(self, other: Any) -> Any:
         if other is self:
             return True
-        if type(other) is int and self.facts.least(self.polynomial) > other:
-            return False
+        if type(other) is int:
+            p = self.polynomial
+            if polynomials.is_constant(p):
+                return p.get((), 0) == other
+            if self.facts.least(p) > other:
+                return False
+        elif type(other) is Integer and self.polynomial == self._operand(other):
+            return True
         if type(other) is float:
             return other.is_integer() and self == int(other)
         if type(other) not in (int, bool, Integer):

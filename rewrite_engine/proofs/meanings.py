@@ -40,6 +40,9 @@ class Reshape(NamedTuple):
 Movement = Copies | Reshape
 
 
+READ, WRITTEN = "features read", "features written"
+
+
 class Axes(NamedTuple):
     """What each axis of an operand or a result is to an op."""
 
@@ -60,7 +63,9 @@ class Symmetry(NamedTuple):
     labels: dict[int, tuple[Any, ...]]
     pooled: tuple[int, ...]
     """Axes whose elements it takes as one list, whatever their shape."""
-    operands: list[Axes]
+    operands: list[Axes | None]
+    """`None` for one that it takes whole, and whose shape nothing has looked at. The only
+    features that such a one can have are `WRITTEN`."""
     results: list[Axes | None]
     """`None` for one that is the same in every layout."""
     commutes: bool = False

@@ -1,5 +1,6 @@
 """Going through all that a piece of Python may do, by running it again with other choices."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 from typing import Any, TypeVar
@@ -16,6 +17,10 @@ class Unprovable(BaseException):
     """The rule does something that the prover cannot follow. The argument says what."""
 
 
+class TooEarly(BaseException):
+    """Here an answer is wanted that takes no choice, or no look at what is not yet made."""
+
+
 class Path:
     """One run. It repeats the choices of its trail, and then takes first or random options."""
 
@@ -23,6 +28,7 @@ class Path:
         self._trail = trail
         self._place = 0
         self._random = random
+        self._may_choose = True
         self.hides_flags = False
         """While this is set, a `Flag` that is still open reads as false, and stays open."""
 
@@ -31,10 +37,28 @@ class Path:
             if not count:
                 raise Impossible
             return 0
+        if not self._may_choose:
+            raise TooEarly
         if self._place == len(self._trail):
             self._trail.append((self._random.randrange(count) if self._random else 0, count))
         choice: int = self._next(count)
         return choice
+
+    @contextlib.contextmanager
+    def without_choices(self) -> Iterator[None]:
+        before, self._may_choose = self._may_choose, False
+        try:
+            yield
+        finally:
+            self._may_choose = before
+
+    @contextlib.contextmanager
+    def hiding_flags(self) -> Iterator[None]:
+        before, self.hides_flags = self.hides_flags, True
+        try:
+            yield
+        finally:
+            self.hides_flags = before
 
     def pick(self, options: Sequence[T]) -> T:
         return options[self.choose(len(options))]

@@ -29,11 +29,11 @@ class Position(NamedTuple):
 
 def any_position(facts: Facts, shape: tuple[Any, ...]) -> Position:
     """From here on, the path is one on which the tensor is not empty."""
-    _assume_filled(facts, shape)
+    assume_filled(facts, shape)
     return Position(shape, [integer(facts, facts.position(polynomial(size))) for size in shape])
 
 
-def _assume_filled(facts: Facts, shape: tuple[Any, ...]) -> None:
+def assume_filled(facts: Facts, shape: tuple[Any, ...]) -> None:
     for size in shape:
         facts.assume_at_least_zero(minus(polynomial(size), ONE))
 
@@ -42,7 +42,7 @@ def index_in(facts: Facts, position: Position, shape: tuple[Any, ...]) -> Index:
     """The same element, in another shape with as many."""
     if position.is_in(shape):
         return position.at
-    _assume_filled(facts, (*shape, *position.shape))
+    assume_filled(facts, (*shape, *position.shape))
     old = [pair for pair in zip(*position, strict=True) if polynomial(pair[0]) != ONE]
     new = [axis for axis, size in enumerate(shape) if polynomial(size) != ONE]
     index: list[Any] = [0] * len(shape)

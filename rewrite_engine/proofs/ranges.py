@@ -20,7 +20,7 @@ from rewrite_engine.proofs.polynomials import (
     times,
     variables,
 )
-from rewrite_engine.proofs.solver import AT_LEAST_ZERO, ZERO, Answer, Statement
+from rewrite_engine.proofs.solver import AT_LEAST_ZERO, EITHER, NOT_ZERO, ZERO, Answer, Statement
 
 
 class Ranges:
@@ -36,6 +36,8 @@ class Ranges:
         """The rest."""
         self.definitions: list[Statement] = []
         """Those that only give a new variable its meaning."""
+        self.remarks: list[Statement] = []
+        """Those that serve only to tell whether some numbers lead along the path."""
 
     def normal(self, p: Polynomial) -> Polynomial:
         return substituted(p, self.solved) if self.solved else p
@@ -85,12 +87,20 @@ class Ranges:
         shifts = {v: {(v,): 1, (): int(self.low[v])} for v in variables(p) if self.low[v]}
         return all(c > 0 for c in substituted(p, shifts).values())
 
+    def has_free_term(self, p: Polynomial) -> bool:
+        """Whether it has a variable with no range, and that no comparison has been about."""
+        own = {v for v in variables(p) if self.low[v] == -math.inf == -self.high[v]}
+        defined = [parts[0] for form, parts in self.definitions if form == EITHER]
+        compared = [parts[0] for _, parts in self.statements]
+        return bool(own and own.difference(*map(variables, defined + compared)))
+
     def is_within(self, p: Polynomial, extent: Polynomial) -> bool:
         return self.is_plain(p) and self.is_plain(minus(minus(extent, ONE), p))
 
     def everything(self) -> list[Statement]:
         free = [(v,) for v in range(len(self.low)) if v not in self.solved]
-        return [*self._all_statements(), *self._bounds(free)]
+        remarks = [Statement(form, (*map(self.normal, parts),)) for form, parts in self.remarks]
+        return [*self._all_statements(), *remarks, *self._bounds(free)]
 
     def excludes(self, claim: Statement, is_linear: bool = True) -> bool:
         """Whether the solver shows that the claim cannot hold."""
@@ -102,7 +112,7 @@ class Ranges:
                 others.remove(other)
                 related.append(other[0])
                 known.update(dict.fromkeys(other[1]))
-        if is_linear and len(related) == 1:
+        if is_linear and all(statement.form == NOT_ZERO for statement in related[1:]):
             return False
         return solver.ask([*related, *self._bounds(known)], is_linear) is Answer.NONE
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.proofs import arithmetic
+from rewrite_engine.proofs.broadcasts import index_within
 from rewrite_engine.proofs.facts import Facts
 from rewrite_engine.proofs.integers import polynomial, unknown_integer
 from rewrite_engine.proofs.meanings import Element, Movement, Number, Reshape, Symmetry
@@ -112,7 +113,6 @@ class Reader:
             raise Unprovable(f"it takes indices from `{term.name}`, which has no meaning given")
         at, numbers = index_in(self.facts, position, term.shape), []
         for operand in term.operands:
-            pairs = zip(operand.shape, at[len(at) - operand.rank :], strict=True)
-            own = [0 if size == 1 else place for size, place in pairs]
+            own = index_within(operand.shape, term.shape, at)
             numbers.append(self._integer(operand, Position(operand.shape, own)))
         return function(**term.op.arguments(numbers))

@@ -27,6 +27,10 @@ class Statement(NamedTuple):
     parts: tuple[Polynomial, ...]
 
 
+def any_of(form: str, parts: Sequence[Polynomial]) -> Statement:
+    return Statement(f"(or {form * len(parts)})", tuple(parts))
+
+
 class Answer(Enum):
     NONE = "unsat"
     SOME = "sat"

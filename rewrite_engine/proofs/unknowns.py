@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
-from rewrite_engine.ir.terms import DType
+from rewrite_engine.ir.terms import DType, Type
 from rewrite_engine.proofs.integers import ONLY_LOOK_UP, Integer, Spelling
 from rewrite_engine.proofs.paths import Impossible, Path, Unprovable
 
@@ -141,6 +141,47 @@ for _name in [name for name in dir(str) if not name.startswith("_")] + [
     f"__{name}__" for name in ["contains", "getitem", "len", "str", "format", "add", "lt", "gt"]
 ]:
     setattr(AnyDType, _name, _asking(_name))
+
+
+class OpenShape:
+    """It is made, rank and all, when it is first looked at."""
+
+    def __init__(self, make: Callable[[], tuple[Any, ...]]) -> None:
+        self._make = make
+        self.sizes: tuple[Any, ...] | None = None
+
+    def opened(self) -> tuple[Any, ...]:
+        if self.sizes is None:
+            self.sizes = self._make()
+        return self.sizes
+
+    def __eq__(self, other: object) -> bool:
+        return self.opened() == other
+
+    def __hash__(self) -> int:
+        return hash(self.opened())
+
+    def __bool__(self) -> bool:
+        return bool(self.opened())
+
+
+class OpenType(Type):
+    """One whose first field may be an `OpenShape`."""
+
+    @property
+    def shape(self) -> tuple[Any, ...]:  # type: ignore[override]
+        shape: Any = self[0]
+        return shape.opened() if type(shape) is OpenShape else shape  # type: ignore[no-any-return]
+
+
+def type_of(shape: Any, dtype: DType, **fields: Any) -> Type:
+    return (OpenType if type(shape) is OpenShape else Type)(shape, dtype, "cpu", **fields)
+
+
+def is_open(type_: Type) -> bool:
+    """Whether nothing has looked at its shape."""
+    shape: Any = type_[0]
+    return type(shape) is OpenShape and shape.sizes is None
 
 
 class Opaque:

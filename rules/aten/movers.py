@@ -4,12 +4,14 @@ Each function takes the op's arguments, gives its result's shape and where each 
 and refuses what torch refuses. Sizes and parameters may be unknown integers.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from rewrite_engine.ir.terms import Value
 from rewrite_engine.layouts.spelling import permute, view
+from rewrite_engine.proofs.broadcasts import common_size, index_within
 from rewrite_engine.proofs.helpers import clamped
 from rewrite_engine.proofs.integers import are_equal, are_ordered, either
 from rewrite_engine.proofs.meanings import (
@@ -81,11 +83,7 @@ def viewed(self: Value, size: Sizes) -> Movement:
         require(rest != 0, "the size of -1 could be any")
         size = put(size, size.index(-1), count // rest)
     not_negative(*size)
-    if count == 0:
-        require(any(n == 0 for n in size), "the number of elements differs")
-    else:
-        is_filled = all(are_ordered(1, n) for n in size)
-        require(is_filled and are_equal(count, math.prod(size)), "the number of elements differs")
+    require(are_equal(count, math.prod(size)), "the number of elements differs")
     return Reshape(size, self)
 
 
@@ -147,10 +145,20 @@ def sliced(self: Value, dim: Any, start: Any, end: Any, step: Any) -> Movement:
     return _part(self, axis, start, length if step == 1 else (length + step - 1) // step, step)
 
 
-@moves("narrow")
+@moves("narrow", dim="axis", start="indices")
 def _narrow(self: Value, dim: Any, start: Any, length: Any) -> Movement:
     axis, size = axis_of(self, dim)
-    require(not isinstance(start, Value) and are_ordered(-size, start), "it starts outside")
+    if isinstance(start, Value):
+        require(not start.rank, "it starts at one number")
+        not_negative(length, size - length)
+
+        def source(at: Index, lookup: Lookup) -> Element:
+            origin = size if lookup(number := Element(start, ()), -size, size + 1) < 0 else 0
+            first = origin + lookup(number, -origin, size - length - origin + 1)
+            return Element(self, put(at, axis, first + at[axis]))
+
+        return Copies(put(self.shape, axis, length), source)
+    require(are_ordered(-size, start), "it starts outside")
     start = either(start, start, start + size)
     require(are_ordered(0, length) and are_ordered(start + length, size), "it ends outside")
     return _part(self, axis, start, length)
@@ -364,10 +372,9 @@ def _index(self: Value, indices: Sequence[Value | None]) -> Movement:
         own = at[first : first + len(picked)]
         places = dict(zip(kept, (*at[:first], *at[first + len(picked) :]), strict=True))
         for axis, index in taken.items():
-            pairs = zip(index.shape, own[len(own) - index.rank :], strict=True)
-            element = Element(index, [0 if size == 1 else place for size, place in pairs])
+            element = Element(index, index_within(index.shape, picked, own))
             place = lookup(element, -sizes[axis], sizes[axis])
-            places[axis] = place + sizes[axis] if place < 0 else place
+            places[axis] = place % sizes[axis]
         return Element(self, [places[axis] for axis in range(self.rank)])
 
     rest = [sizes[axis] for axis in kept]
@@ -375,11 +382,5 @@ def _index(self: Value, indices: Sequence[Value | None]) -> Movement:
 
 
 def broadcast(shapes: Sequence[Sizes]) -> Sizes:
-    result: list[Any] = [1] * max(map(len, shapes), default=0)
-    for shape in shapes:
-        for axis, size in enumerate(shape, len(result) - len(shape)):
-            if result[axis] == 1:
-                result[axis] = size
-            else:
-                require(size == 1 or are_equal(size, result[axis]), "the sizes do not broadcast")
-    return tuple(result)
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple([common_size((), sizes) for sizes in columns][::-1])

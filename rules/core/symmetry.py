@@ -10,14 +10,19 @@ from typing import Any
 from rewrite_engine.ir.terms import Term, Value
 from rewrite_engine.language.evaluate import ANY_TENSOR
 from rewrite_engine.language.rule import Description
+from rewrite_engine.proofs.broadcasts import common_size
 from rewrite_engine.proofs.integers import are_equal
-from rewrite_engine.proofs.meanings import Axes, Symmetry, require
+from rewrite_engine.proofs.meanings import READ, WRITTEN, Axes, Symmetry, require
 from rewrite_engine.proofs.paths import Unprovable
+from rewrite_engine.proofs.unknowns import is_open
 
 Sizes = tuple[Any, ...]
 
-IN, OUT = "features read", "features written"
-_WEIGHTS = {"per_feature": {0: OUT}, "out_by_in": {0: OUT, 1: IN}, "in_by_out": {0: IN, 1: OUT}}
+_WEIGHTS = {
+    "per_feature": {0: WRITTEN},
+    "out_by_in": {0: WRITTEN, 1: READ},
+    "in_by_out": {0: READ, 1: WRITTEN},
+}
 _BROADCASTS = ("broadcast", "matrices")
 LEAST_RANKS = {"tensor": 0, "broadcast": 0, "rows": 1, "matrices": 2, "channels": 2, "images": 2}
 LEAST_RANKS |= {"planes": 3}
@@ -34,6 +39,13 @@ def roles_of_operands(term: Term, description: Description) -> Iterator[str]:
     for name, value in term.arguments.items():
         count = sum(isinstance(v, Value) for v in (value if type(value) is tuple else (value,)))
         yield from [description.roles.get(name, description.roles.get(ANY_TENSOR, ""))] * count
+
+
+def _own_sizes(x: Value, axes: Axes | None) -> Any:
+    """Or, for a shape that is open, which one it is."""
+    if axes is None:
+        return id(x.type[0])
+    return tuple([size for size, axis in zip(x.shape, axes.shared, strict=True) if axis is None])
 
 
 class Reading:
@@ -59,7 +71,9 @@ class Reading:
             self.is_opaque = True
         if self.is_opaque:
             self._key, self._labels, self._reduced = [*term.op.params.items()], {}, ()
-            self.operands = [Axes((None,) * x.rank, {}) for x in term.operands]
+            self.operands = [
+                None if is_open(x.type) else Axes((None,) * x.rank, {}) for x in term.operands
+            ]
 
     def _read(self, description: Description, keeps_rank: bool) -> None:
         term, roles = self._term, description.roles
@@ -78,7 +92,7 @@ class Reading:
         weights = _WEIGHTS.keys() & roles.values()
         self._mixes = bool(weights - {"per_feature"})
         self._feature = self._feature_axis(kinds) if weights else None
-        self.operands = [self._axes(x.rank, role, is_result=False) for x, role in tensors]
+        self.operands = [self._operand_axes(x, role) for x, role in tensors]
         self._written = self._features_written(tensors) if self._mixes else None
         self._sizes = [self._common_size(axis, tensors) for axis in range(self.rank)]
 
@@ -144,6 +158,10 @@ class Reading:
             return min(self._named)
         return self.rank - 1 if self._last == 1 else None
 
+    def _operand_axes(self, x: Value, role: str) -> Axes | None:
+        is_read = role in LEAST_RANKS or self._has_spatial or len(_WEIGHTS.get(role, ())) > 1
+        return self._axes(x.rank, role, is_result=False) if is_read or not is_open(x.type) else None
+
     def _axes(self, rank: int, role: str, is_result: bool) -> Axes:
         every = tuple(range(self.rank))
         if role not in LEAST_RANKS:
@@ -158,24 +176,26 @@ class Reading:
         require(len(own) == rank, "a tensor has other axes than the op")
         is_read = self._mixes and not is_result and role not in _BROADCASTS
         places = [place for place, axis in enumerate(own) if axis == self._feature]
-        return Axes(own, dict.fromkeys(places, IN if is_read else OUT))
+        return Axes(own, dict.fromkeys(places, READ if is_read else WRITTEN))
 
     def _features_written(self, tensors: Sequence[tuple[Value, str]]) -> Any:
         """How many the result has, by a weight that has both kinds."""
-        sizes: dict[str, list[Any]] = {IN: [], OUT: []}
+        sizes: dict[str, list[Any]] = {READ: [], WRITTEN: []}
         for (x, role), axes in zip(tensors, self.operands, strict=True):
             is_matrix = len(_WEIGHTS.get(role, ())) > 1
             require(not is_matrix or x.rank > 1, "a weight has too few axes")
-            for axis, name in axes.features.items():
-                sizes[name] += [x.shape[axis]] * (is_matrix or name == IN)
+            for axis, name in axes.features.items() if axes else ():
+                sizes[name] += [x.shape[axis]] * (is_matrix or name == READ)
         for own in sizes.values():
             require(all(are_equal(size, own[0]) for size in own), "the features differ in number")
-        return sizes[OUT][0] if sizes[OUT] else None
+        return sizes[WRITTEN][0] if sizes[WRITTEN] else None
 
     def _along(self, axis: int) -> list[Any]:
         """Each operand's size along an axis of the op, or 1."""
         pairs = zip(self._term.operands, self.operands, strict=True)
-        return [x.shape[own.shared.index(axis)] if axis in own.shared else 1 for x, own in pairs]
+        return [
+            x.shape[own.shared.index(axis)] if own and axis in own.shared else 1 for x, own in pairs
+        ]
 
     def _common_size(self, axis: int, tensors: Sequence[tuple[Value, str]]) -> Any:
         """Of an axis without a label. It gets one if an op such as `gather` has two sizes there."""
@@ -188,9 +208,7 @@ class Reading:
             return None
         firm += [] if self._shape is None else [self._shape[axis]]
         loose = [size for size, role in sizes if role in _BROADCASTS]
-        firm += loose if len(loose) == 1 and not firm else [size for size in loose if size != 1]
-        require(all(are_equal(size, firm[0]) for size in firm), "the sizes differ")
-        return firm[0] if firm else 1
+        return common_size(firm, loose)
 
     def identity(self) -> tuple[Any, ...]:
         """All that a result's dtype or an unlabelled size could depend on, but for the tensors."""
@@ -204,10 +222,7 @@ class Reading:
         if self._shape is not None:
             return self._shape
         about = {a: (tuple(labels), tuple(self._along(a))) for a, labels in self._labels.items()}
-        pairs = zip(self._term.operands, self.operands, strict=True)
-        own = [
-            n for x, axes in pairs for n, a in zip(x.shape, axes.shared, strict=True) if a is None
-        ]
+        own = map(_own_sizes, self._term.operands, self.operands)
         others = tuple(sorted(about.values(), key=repr)), tuple(own)
 
         def extent(axis: int) -> Any:
@@ -234,7 +249,8 @@ class Reading:
         is_pooled = all(
             size == 1
             for type, axes in zip(types, results, strict=True)
-            for size, axis in zip(type.shape, axes.shared if axes else (), strict=False)
+            if axes
+            for size, axis in zip(type.shape, axes.shared, strict=True)
             if axis in self._reduced
         ) and all(len(self._labels[axis]) == 1 for axis in self._reduced)
         pooled = self._reduced if is_pooled else ()

@@ -44,7 +44,11 @@ CALLS = {
     "flip": lambda d: {"dims": d.some(d.axis)},
     "roll": lambda d: {"shifts": d.some(d.small, d.randint(1, 2)), "dims": d.some(d.axis)},
     "slice": lambda d: {"dim": d.axis(), "start": d.bound(), "end": d.bound(), "step": d.small()},
-    "narrow": lambda d: {"dim": d.axis(), "start": d.axis(), "length": d.small()},
+    "narrow": lambda d: {
+        "dim": d.axis(),
+        "start": d.choice([int, torch.tensor])(d.axis()),
+        "length": d.small(),
+    },
     "select": lambda d: {"dim": d.axis(), "index": d.axis()},
     "split_with_sizes": lambda d: {"split_sizes": d.some(d.small, 2), "dim": d.axis()},
     "split": lambda d: {"split_size": d.small(), "dim": d.axis()},
@@ -87,10 +91,15 @@ class Evaluation:
         if isinstance(movement, Reshape):
             return self.tensor(movement.operand).reshape(movement.shape)
         places = itertools.product(*map(range, movement.shape))
-        items = [self.element(movement.source(at, self.element)) for at in places]
+        items = [self.element(movement.source(at, self.lookup)) for at in places]
         return torch.tensor(items, dtype=torch.int64).reshape(movement.shape)
 
-    def element(self, source, *_):
+    def lookup(self, source, low, end):
+        number = self.element(source)
+        assert low <= number < end
+        return number
+
+    def element(self, source):
         if isinstance(source, Number):
             return source.value
         assert all(place >= 0 for place in source.at)

@@ -14,8 +14,10 @@ from rewrite_engine.language.registry import register
 pytest.importorskip("z3")
 
 QUICK = ["drop_clone", "drop_pad", "drop_cat", "channel_shuffle_is_rearrangement"]
+QUICK += ["index_by_a_list"]
 SLOW = ["drop_view", "drop_slice", "pixel_shuffle_is_rearrangement"]
-SLOW += ["pixel_unshuffle_is_rearrangement"]
+SLOW += ["pixel_unshuffle_is_rearrangement", "roll_as_slices", "gather_by_one_index"]
+SLOW += ["view_through_pointwise", "view_before_pointwise", "merge_axes", "fuse_rolls"]
 
 
 def verdict(folder, text, cases=600):
@@ -79,6 +81,21 @@ def test_a_helper_function_is_run_as_it_is(odd_size, status, tmp_path):
 def test_without_a_proof_there_is_a_reason(text, reason, tmp_path):
     found = verdict(tmp_path, text)
     assert found.status == "passed" and f"no proof: {reason}" in found.detail
+
+
+def test_a_property_that_the_proof_needs_is_asked_after_all(tmp_path):
+    text = "flip(x, [d], flips_something=False) => x"
+
+    @register
+    def flips_something(y):
+        return y.rank > 0 and y.shape[y["dims"][0]] > 1
+
+    assert verdict(tmp_path, text).status == "proved"
+
+
+def test_an_index_that_is_no_mask_is_named_as_a_condition(tmp_path):
+    found = verdict(tmp_path, "index(x, [i]) as y => y(x, [i])  if rank(i) == 0")
+    assert "no index is a mask" in found.proof.conditions
 
 
 def test_the_command_line(tmp_path):

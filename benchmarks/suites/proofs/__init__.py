@@ -28,6 +28,9 @@ _MOVING = {
 }
 """PyTorch's rules that change no arithmetic, and no order of a sum, by a file that has them."""
 MOVING = [(rules.FOLDER / file, name) for file, names in _MOVING.items() for name in names.split()]
+_TIMES_THE_CASES = {"view_through_pointwise": 3}
+_TIMES_THE_CASES |= dict.fromkeys(["view_before_pointwise", "merge_axes", "fuse_rolls"], 15)
+"""For the rules that need more to reach rank 4, and can have them within minutes."""
 
 
 def wrong_rules() -> list[tuple[Path, str]]:
@@ -39,6 +42,7 @@ def verdict(entry: tuple[Path, str], cases: int) -> dict[str, Any]:
     path, name = entry
     chosen, start = rule_set([path]), time.process_time()
     directions = [rule for rule in chosen.rules if rule.name == name]
+    cases *= _TIMES_THE_CASES.get(name, 1)
     found = prover_for(ATEN)(chosen, 0, 1).proof(directions, Verdict("passed", 0), cases)
     seconds = time.process_time() - start
     return {"name": name, "status": found.status, "detail": found.detail, "seconds": seconds}

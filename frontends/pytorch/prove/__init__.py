@@ -11,9 +11,12 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import compile_rule
 from rewrite_engine.language.rule import Rule
 from rewrite_engine.limits import Limits
-from rewrite_engine.proofs import helpers, solver
+from rewrite_engine.proofs import helpers, shortcuts, solver
+from rewrite_engine.proofs.integers import unknown_integer
 from rewrite_engine.proofs.paths import Path, Unprovable, all_paths
 from rewrite_engine.report.verdicts import Proof, Verdict
+from rewrite_engine.rules.core.extents import broadcasts_to, first_long, same_sizes
+from rewrite_engine.rules.core.movement import has_fewer_axes
 
 from ...checking.instances import Instance
 from ..check import RuleChecker, quietly
@@ -32,6 +35,19 @@ _MOST_DOUBTS = 12
 """That torch does not confirm. One is enough to end the proof, but a later one may be real."""
 _SHARE_OF_PROBES = 0.03
 """Of the cases, for each rank that they do not suffice for."""
+_MOST_PROBES = 600
+
+
+SHORTCUTS = {
+    same_sizes: shortcuts.in_one_question(same_sizes),
+    broadcasts_to: shortcuts.knowing_stretches(broadcasts_to),
+    first_long: shortcuts.loosened(first_long, lambda facts: unknown_integer(facts, 0)),
+    has_fewer_axes: shortcuts.loosened(has_fewer_axes, lambda facts: facts.path.choose(2)),
+}
+
+
+class _TooRough(Exception):
+    """A rough case has left a doubt."""
 
 
 class _Refuted(Exception):
@@ -47,6 +63,7 @@ class _Kind:
     counts: list[int] = field(default_factory=list)
     """The paths of each rank that has been gone through."""
     answers: int = 0
+    may_be_rough: bool = True
 
     @property
     def estimate(self) -> float:
@@ -58,7 +75,7 @@ class _Kind:
 class RuleProver(RuleChecker):
     def proof(self, rules: Sequence[Rule], sampled: Verdict, cases: int) -> Verdict:
         """On the directions of one rule, which sampling has found no fault in."""
-        with helpers.adapted():
+        with helpers.adapted(SHORTCUTS):
             return quietly(lambda: _Attempt(self, rules, cases).verdict(sampled))
 
     def refutation(self, case: Case, instance: Instance) -> tuple[int, str | None]:
@@ -137,12 +154,17 @@ class _Attempt:
         return _HIGHEST_RANK
 
     def _next_rank(self, kind: _Kind) -> bool:
-        start, answers = self._paths, 0
+        # A witness is best looked for among exact cases.
+        start, answers, is_rough = self._paths, 0, kind.may_be_rough and self._witnesses > 0
         for path in all_paths():
             if self._paths == self._budget:
                 return False
             self._paths += 1
-            answers += self._run(kind, path, len(kind.counts), answers)
+            try:
+                answers += self._run(kind, path, len(kind.counts), answers, is_rough)
+            except _TooRough:
+                kind.may_be_rough = False
+                return self._next_rank(kind)
         kind.counts.append(self._paths - start)
         kind.answers += answers
         return True
@@ -151,13 +173,16 @@ class _Attempt:
         """Random paths of the higher ranks prove nothing, but may find a fault."""
         random = Random(f"{self._prover.seed} {self._rules[0].name}")
         for rank in range(done + 1, _HIGHEST_RANK + 1) if kinds else ():
-            for _ in range(int(self._budget * _SHARE_OF_PROBES)):
-                self._run(random.choice(kinds), Path([], random), rank, -1)
+            for _ in range(min(int(self._budget * _SHARE_OF_PROBES), _MOST_PROBES)):
+                self._run(random.choice(kinds), Path([], random), rank, -1, is_rough=False)
 
-    def _run(self, kind: _Kind, path: Path, rank: int, earlier_answers: int) -> int:
-        case = Case(kind.outline, kind.forms, self._prover.rules, path, rank)
-        if not case.run():
-            return 0
+    def _run(self, kind: _Kind, path: Path, rank: int, earlier_answers: int, is_rough: bool) -> int:
+        case = Case(kind.outline, kind.forms, self._prover.rules, path, rank, is_rough)
+        try:
+            if not case.run():
+                return 0
+        except Unprovable as obstacle:
+            raise _TooRough if is_rough else obstacle from None
         self._has_lists |= case.maker.arguments.has_lists
         self._has_index_maps |= case.maker.arguments.has_index_maps
         self._assumed |= case.dialect.assumed
@@ -172,6 +197,8 @@ class _Attempt:
         facts, reason = case.dialect.facts, case.doubt.reason
         if solver.ask(statements := facts.everything()) is solver.Answer.NONE:
             return  # No numbers lead along this path.
+        if facts.is_rough:
+            raise _TooRough
         if (statement := case.doubt.statement) is not None:
             statements.append(statement._replace(parts=(facts.normal(statement.parts[0]),)))
         if (solution := solver.small_solution(statements)) is None:

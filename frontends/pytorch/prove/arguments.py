@@ -10,7 +10,7 @@ from rewrite_engine.ir.terms import Value
 from rewrite_engine.proofs.integers import unknown_integer
 from rewrite_engine.proofs.meanings import LONGEST_LIST
 from rewrite_engine.proofs.paths import Impossible
-from rewrite_engine.proofs.unknowns import AnyDType, Opaque
+from rewrite_engine.proofs.unknowns import AnyDType, Opaque, OpenShape
 
 from .dialect import SymbolicDialect
 
@@ -45,7 +45,7 @@ def _index_map_orders(count: int) -> Sequence[tuple[int, ...]]:
 
 
 class Arguments:
-    """For the calls of one instance. `level` is the least bound on ranks that it needs."""
+    """For the calls of one instance. `level` is the least bound on ranks that they need."""
 
     def __init__(self, dialect: SymbolicDialect, reads_numbers: bool) -> None:
         self._dialect, self._path, self._facts = dialect, dialect.path, dialect.facts
@@ -53,26 +53,34 @@ class Arguments:
         self._rank = dialect.highest_rank
         self._spatial_length: int | None = None
         self._examples = itertools.count()
+        self._shapes: list[OpenShape] = []
         self.level = 0
         self.has_lists = self.has_index_maps = False
 
-    def tensor(self, rank: int | None = None) -> Value:
-        rank = self._path.choose(self._rank + 1) if rank is None else rank
-        self.level = max(self.level, rank)
-        leaf = self._dialect.leaf(self._integers(rank, 0))
-        if not rank and self._reads_numbers and self._path.choose(2):
+    def tensor(self) -> Value:
+        shape = OpenShape(lambda: self._integers(self._path.choose(self._rank + 1), 0))
+        self._shapes.append(shape)
+        leaf = self._dialect.leaf(shape)
+        if self._reads_numbers and not leaf.rank and self._path.choose(2):
             number = self.number("number", REQUIRED, is_read=True)
             is_float = isinstance(number, float)
             leaf.dtype.narrow(lambda dtype: ("float" in dtype) == is_float)  # type: ignore[attr-defined]
             leaf.type = leaf.type._replace(constant=True, number=number)
         return leaf
 
-    def length(self, least: int = 0, taken: int = 0) -> int:
-        """Of a list that the ranks do not bound, or of what is left of one."""
-        length = self._path.pick(range(least, max(longest_list(self._rank) - taken, least + 1) + 1))
+    @property
+    def is_new(self) -> bool:
+        """Whether the instance may be one that no lower bound on ranks has."""
+        ranks = [self._rank if own.sizes is None else len(own.sizes) for own in self._shapes]
+        return max([self.level, *ranks]) >= self._rank
+
+    def length(self, least: int = 0, taken: int = 0, is_by_axis: bool = False) -> int:
+        """Of a list, or of what is left of one. The ranks bound only one with an item by axis."""
+        longest = max(longest_list(self._rank), self._rank * is_by_axis)
+        length = self._path.pick(range(least, max(longest - taken, least + 1) + 1))
         self.has_lists = True
-        if length + taken == LONGEST_LIST and length > least + 1:
-            self.level = max(self.level, LONGEST_LIST)
+        if length + taken >= LONGEST_LIST and length > least + 1:
+            self.level = max(self.level, length + taken)
         return length
 
     def index_map(self) -> tuple[tuple[Any, ...], tuple[int, ...]]:

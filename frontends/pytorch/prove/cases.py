@@ -14,6 +14,7 @@ from rewrite_engine.proofs.comparing import Comparison, resting_on
 from rewrite_engine.proofs.meanings import MOVERS, ListTooLong
 from rewrite_engine.proofs.paths import Impossible, Path, Unprovable
 from rewrite_engine.proofs.reading import Differ
+from rewrite_engine.proofs.shortcuts import CASE
 
 from ...checking.instances import Instance
 from .dialect import SymbolicDialect
@@ -26,10 +27,16 @@ _UNEQUAL: Any = object()
 
 class Case:
     def __init__(
-        self, outline: Outline, forms: Sequence[Form], rules: RuleSet, path: Path, rank: int
+        self,
+        outline: Outline,
+        forms: Sequence[Form],
+        rules: RuleSet,
+        path: Path,
+        rank: int,
+        is_rough: bool,
     ) -> None:
         self.outline, self._forms = outline, forms
-        self.dialect = SymbolicDialect(rules, path, rank)
+        self.dialect = SymbolicDialect(rules, path, rank, is_rough)
         self.maker = InstanceMaker(outline, forms, self.dialect)
         self.instance = self.maker.instance
         self.comparison = Comparison(self.dialect)
@@ -38,21 +45,11 @@ class Case:
 
     def run(self) -> bool:
         """Whether the path has an instance that no lower rank has."""
-        query, context = self.outline.query, self.dialect.context
-        fits: dict[Any, list[Bindings]] = {}
         for function in self.outline.functions:
             getattr(function, "cache_clear", lambda: None)()
+        before = CASE.set(self.dialect.facts)
         try:
-            for pnode, form in zip(self.outline.pnodes, self._forms, strict=True):
-                self.maker.build(pnode, form)
-                is_built = len(fits) + 1 == len(self._forms)
-                if is_built and self.maker.arguments.level < self.dialect.highest_rank:
-                    return False
-                fits[pnode] = fitted(pnode, self.instance, context)
-                if not fits[pnode]:
-                    return False
-            for bindings in matches(fits, query):
-                self._judge(bindings)
+            self._judge(self._answers())
         except Impossible:
             return False
         except ListTooLong:
@@ -64,17 +61,41 @@ class Case:
             self.doubt.__cause__ = error
         except Differ as doubt:
             self.doubt = doubt
+        finally:
+            CASE.reset(before)
         return True
 
-    def _judge(self, bindings: Bindings) -> None:
-        query = self.outline.query
-        roots = roots_of(query, self.instance, bindings)
-        for answer in answers_to(query, roots, bindings, self.dialect.context):
-            self.answers += 1
-            for left, right in zip(roots, answer, strict=True):
-                self.dialect.validate(right)
-                for pair in zip(self._items(left), self._items(right), strict=True):
-                    self.comparison.everywhere(*pair)
+    def _answers(self) -> list[tuple[Value, Value]]:
+        """Each root, with each value that the rule gives for it."""
+        query, context, facts = self.outline.query, self.dialect.context, self.dialect.facts
+        fits: dict[Any, list[Bindings]] = {}
+        found: list[tuple[Value, Value]] = []
+        try:
+            for pnode, form in zip(self.outline.pnodes, self._forms, strict=True):
+                self.maker.build(pnode, form)
+                if len(fits) + 1 == len(self._forms) and not self.maker.arguments.is_new:
+                    raise Impossible
+                fits[pnode] = fitted(pnode, self.instance, context)
+                if not fits[pnode]:
+                    raise Impossible
+            for bindings in matches(fits, query):
+                roots = roots_of(query, self.instance, bindings)
+                for answer in answers_to(query, roots, bindings, context):
+                    found += zip(roots, answer, strict=True)
+        except RuleFailed:
+            facts.catch_up()
+            raise
+        return found
+
+    def _judge(self, answers: Sequence[tuple[Value, Value]]) -> None:
+        """One tensor on each path, so that the cases of several add up and do not multiply."""
+        if answers:
+            self.dialect.facts.catch_up()
+            self.answers = 1
+            left, right = self.dialect.path.pick(answers)
+            self.dialect.validate(right)
+            pairs = [*zip(self._items(left), self._items(right), strict=True)]
+            self.comparison.everywhere(*self.dialect.path.pick(pairs))
 
     def _items(self, value: Value) -> list[Value]:
         places = range(len(value.type.items))

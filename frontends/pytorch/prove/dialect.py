@@ -1,7 +1,7 @@
 """ATen over unknown sizes: the terms of one path, with their types and their meanings."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch._ops import OpOverload
 
@@ -13,8 +13,16 @@ from rewrite_engine.proofs.facts import Facts
 from rewrite_engine.proofs.helpers import Memo
 from rewrite_engine.proofs.integers import single, unknown_integer
 from rewrite_engine.proofs.meanings import MOVERS, Movement, Symmetry, require
-from rewrite_engine.proofs.paths import Path, Unprovable
-from rewrite_engine.proofs.unknowns import DTYPES, AnyDType, Flag, is_surely_same
+from rewrite_engine.proofs.paths import Path, TooEarly, Unprovable
+from rewrite_engine.proofs.unknowns import (
+    DTYPES,
+    AnyDType,
+    Flag,
+    OpenShape,
+    is_open,
+    is_surely_same,
+    type_of,
+)
 from rewrite_engine.rules.aten import movers, shapes
 from rewrite_engine.rules.core.symmetry import LEAST_RANKS, Reading
 
@@ -25,11 +33,21 @@ from .forms import ProofContext, StandIn, dropped_axes, keeps_rank
 INDEX_DTYPES = ("int64", "int32")
 
 
+class _Untyped:
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TooEarly
+
+    __getattr__ = __getitem__ = __eq__ = __hash__ = __bool__ = __repr__ = _refuse
+
+
+_UNTYPED: Any = _Untyped()
+
+
 class SymbolicDialect(TorchDialect):
     """It builds terms as `TorchDialect` does, but takes their types from the ops' meanings."""
 
-    def __init__(self, rules: RuleSet, path: Path, highest_rank: int) -> None:
-        self.rules, self.path, self.facts = rules, path, Facts(path)
+    def __init__(self, rules: RuleSet, path: Path, highest_rank: int, is_rough: bool) -> None:
+        self.rules, self.path, self.facts = rules, path, Facts(path, is_rough)
         self.context = ProofContext(rules, self, Memo(), Memo())  # type: ignore[arg-type]
         self._roles_of = self.context.roles_of
         self.can_fold, self.stores_weights, self.may_train = (Flag(path) for _ in range(3))  # type: ignore[assignment]
@@ -47,12 +65,12 @@ class SymbolicDialect(TorchDialect):
     def contents(self, value: Value) -> Any:
         raise Unprovable("it reads the contents of a constant")
 
-    def leaf(self, shape: tuple[Any, ...]) -> Value:
+    def leaf(self, shape: tuple[Any, ...] | OpenShape) -> Value:
         constant: Any = Flag(self.path)
         stored: Any = Flag(self.path, [constant, Flag(self.path)])
         sealed: Any = Flag(self.path)
         dtype = AnyDType(self.path)
-        return Value(Type(shape, dtype, "cpu", constant, stored=stored, sealed=sealed))
+        return Value(type_of(shape, dtype, constant=constant, stored=stored, sealed=sealed))
 
     def build(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], like: Op | None = None
@@ -77,19 +95,25 @@ class SymbolicDialect(TorchDialect):
         def term() -> Term:
             if type(name) is not StandIn:
                 return spelling.normal_term(op, arguments, self.infer(op, arguments), notes)
+            self.assumed.add("no op of a family lies in a group that is quantised by channel")
             type_ = self._described_type(name, op, arguments)
             return spelling.make_term(name, schemas.variant_of(op), arguments, type_, notes)
 
         return self._with_flags(lambda: self.normalised(term()))
 
+    def untyped(
+        self, op: OpOverload, arguments: dict[str, Any], notes: tuple[Hashable, ...]
+    ) -> Term:
+        """The same call. A look at its type raises `TooEarly`."""
+        with self.path.hiding_flags():
+            term = self.normalised(spelling.normal_term(op, arguments, _UNTYPED, notes))
+        return Term(term.op, term.operands, _UNTYPED)
+
     def _with_flags(self, build: Callable[[], Term]) -> Term:
         """Whether a term is constant is left open until a rule asks."""
-        before, self.path.hides_flags = self.path.hides_flags, True
         self._latest = None
-        try:
+        with self.path.hiding_flags():
             term = build()
-        finally:
-            self.path.hides_flags = before
         if self._latest is not None:
             self._movements[term] = self._latest
         flags = list({id(x.constant): x.constant for x in term.operands}.values())
@@ -122,6 +146,7 @@ class SymbolicDialect(TorchDialect):
                 if domains.get(key) != "indices":
                     tensors.append(x)
                 elif self.facts.is_assuming:
+                    self.assumed.update(["no index is a mask"] * (name == "index"))
                     x.dtype.narrow(INDEX_DTYPES.__contains__)
                 else:
                     require(x.dtype in INDEX_DTYPES, "an index must be an integer")
@@ -154,23 +179,26 @@ class SymbolicDialect(TorchDialect):
         types = []
         for index, role in enumerate(roles):
             shape = self._result_shape(term, op, reading, (identity, index), role)
-            types.append(Type(shape, self._result_dtype(term, (identity, index)), "cpu"))
+            types.append(type_of(shape, self._result_dtype(term, (identity, index))))
         return Type(items=tuple(types)) if returns != ["Tensor"] else types[0]
 
     def _result_shape(
         self, term: Term, op: OpOverload, reading: Reading, key: Any, role: str
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Any, ...] | OpenShape:
         def size(about: Any) -> Any:
             return self._unknown(lambda: (key, about), lambda: unknown_integer(self.facts, 0))
 
-        if type(term.name) is not StandIn and term.name in shapes.KEEPS_SHAPE:
-            return term.operands[0].shape
-        if reading.is_opaque or role not in (*LEAST_RANKS, "lost"):
+        def any_shape() -> tuple[Any, ...]:
             about = () if role == "fixed" else tuple([x.shape for x in term.operands])
             is_number = self.context.description(term) and not reading.rank and role != "fixed"
             most = 0 if is_number else self.highest_rank
             rank = self._unknown(lambda: (key, about), lambda: self.path.choose(most + 1))
             return tuple([size((about, axis)) for axis in range(rank)])
+
+        if type(term.name) is not StandIn and term.name in shapes.KEEPS_SHAPE:
+            return term.operands[0].shape
+        if reading.is_opaque or role not in (*LEAST_RANKS, "lost"):
+            return OpenShape(any_shape)
         if "keepdim" in term.arguments:
             return tuple(reading.shape(role, not term["keepdim"], True, size))
         options = dropped_axes(op, self.context.description(term))
@@ -186,18 +214,22 @@ class SymbolicDialect(TorchDialect):
         if self.on_integers(term):
             numbers = [v for v in term.op.params.values() if v is not OPERAND]
             numbers += [x.type.number for x in term.operands]
-            if any(isinstance(number, float) for number in numbers):
-                dtype.narrow(lambda option: "float" in option or "complex" in option)
+            has_floats = any(all(map(_is_inexact, x.dtype.options)) for x in term.operands)  # type: ignore[attr-defined]
+            if has_floats or any(isinstance(number, float) for number in numbers):
+                dtype.narrow(_is_inexact)
             elif all(x.dtype.options == [DTYPES[1]] for x in term.operands):  # type: ignore[attr-defined]
                 dtype.narrow(DTYPES[1].__eq__)
         return dtype
 
     def _promotion(self, term: Term) -> tuple[Any, ...]:
-        """What the result's dtype depends on. A tensor of rank 0 counts for less."""
+        """What the result's dtype depends on. In a broadcast, rank 0 counts for less."""
         operands: Sequence[Any] = term.operands
         roots = [id(x.dtype.root) for x in operands]
-        matters = len({*roots}) > 1 and len({not x.rank for x in operands}) > 1
-        found = [(root, matters and not x.rank) for root, x in zip(roots, operands, strict=True)]
+        scalars = [id(x.type[0]) if is_open(x.type) else not x.rank for x in operands]
+        matters = len({*roots}) > 1 and len({*scalars}) > 1
+        if matters and (description := self.context.description(term)):
+            matters = "broadcast" in description.roles.values()
+        found = [(root, matters and own) for root, own in zip(roots, scalars, strict=True)]
         return tuple(sorted(found) if term.name in self.rules.commutative else found)
 
     def _unknown(self, key: Callable[[], Any], make: Callable[[], Any]) -> Any:
@@ -260,6 +292,10 @@ def _movements(name: str, arguments: dict[str, Any]) -> list[Movement]:
     found = MOVERS[name].meaning(**arguments)
     each = found if isinstance(found, list) else [found]
     return [movement._replace(shape=tuple(map(single, movement.shape))) for movement in each]
+
+
+def _is_inexact(dtype: DType) -> bool:
+    return "float" in dtype or "complex" in dtype
 
 
 def _identity(name: str) -> Hashable:

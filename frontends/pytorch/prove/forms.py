@@ -53,6 +53,11 @@ class ProofContext(Context):
                 break
         return list(dict.fromkeys(found)) or [None]
 
+    def in_conditions(self, op: Op) -> list[str]:
+        """The arguments that decide which description applies."""
+        own = () if type(op.name) is StandIn else self._known(op).descriptions
+        return names(tuple([description.clauses for description in own]))
+
     def description(self, term: Term) -> Description | None:
         name = term.op.name
         return name.description if type(name) is StandIn else super().description(term)
@@ -160,6 +165,7 @@ def _likeness(form: Form, pnode: PatternNode, context: ProofContext) -> Hashable
     results = [str(result.type) for result in form.op._schema.returns]
     return repr((
         (placed, sorted(others), weights, "spatial" in roles.values(), form.name.commutes),
+        "::" in form.name,
         (results, description and description.results, keeps_rank(bare_op(form), context)),
         _names_axes(roles) and ("keepdim" in kinds, dropped_axes(form.op, description)),
     ))  # fmt: skip

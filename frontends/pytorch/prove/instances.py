@@ -1,8 +1,13 @@
 """The instance of a query on one path: all paths together give every one within the bounds."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+from torch._ops import OpOverload
 
 from rewrite_engine.ir.dialect import REQUIRED, IllTyped, Parameter
 from rewrite_engine.ir.terms import Term, Value, split_operands
@@ -12,8 +17,10 @@ from rewrite_engine.language.patterns import WILDCARD, Call, OpPattern, Star, Va
 from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.layouts.spelling import PERMUTE, VIEW
-from rewrite_engine.proofs.meanings import MOVERS, ListTooLong
-from rewrite_engine.proofs.paths import Impossible, Unprovable
+from rewrite_engine.proofs.meanings import LONGEST_LIST, MOVERS, ListTooLong
+from rewrite_engine.proofs.paths import Impossible, TooEarly, Unprovable
+from rewrite_engine.proofs.shortcuts import loosened
+from rewrite_engine.proofs.unknowns import is_open
 from rewrite_engine.rules.core.symmetry import LEAST_RANKS
 
 from ...checking.calls import Suggestions
@@ -81,8 +88,9 @@ class InstanceMaker:
         finally:
             facts.is_assuming = False
         if not pnode.pattern.takes_any_shape:
-            rank = max([len(type.shape) for type in term.type.items or [term.type]])
-            if rank > self._dialect.highest_rank:
+            highest, types = self._dialect.highest_rank, term.type.items or [term.type]
+            rank = max([highest if is_open(type) else len(type.shape) for type in types])
+            if rank > highest:
                 raise Impossible
             self.arguments.level = max(self.arguments.level, rank)
         self.arguments.has_lists |= bool(term.type.items) and term.name in MOVERS
@@ -123,11 +131,8 @@ class InstanceMaker:
         mover = MOVERS.get(form.name)
         meanings = {k: role for k, role in roles.items() if not mover or role == "axis"}
         meanings |= mover.domains if mover else {}
-        has_conditions = type(form.name) is not StandIn and any(
-            len(own) > 1 or (own[0] and own[0].clauses)
-            for own in [self._dialect.context.descriptions(bare_op(form))]
-        )
-        is_read = pnode in self._outline.looked_into or has_conditions
+        asked_about = self._dialect.context.in_conditions(bare_op(form))
+        is_read = pnode in self._outline.looked_into
         arguments: dict[str, Any] = {}
         rank = 0
         # The other arguments speak of the tensors' axes, and some of the axes that are named.
@@ -143,14 +148,30 @@ class InstanceMaker:
             elif kind == "Optional[Tensor]":
                 arguments[key] = self._bound(wanted.get(key, _ANY), lambda: None)
             else:
-                is_needed = is_read or key == "keepdim" or (bool(mover) and "nt" in kind)
+                is_needed = is_read or key in asked_about or (bool(mover) and "nt" in kind)
+                is_needed |= key == "keepdim"
                 facts = parameter, kind, meanings.get(key, ""), arguments, rank
                 arguments[key] = self._parameter(wanted.get(key, _ANY), is_needed, *facts)
         arguments = {parameter.name: arguments[parameter.name] for parameter in parameters}
         if type(form.name) is not StandIn and not is_pure(form.op, arguments):
             raise Impossible
         asked = [notes for key, notes in NOTES.items() if pattern.kwargs.get(key) is True]
-        return self._dialect.call(form.name, form.op, arguments, max(asked, key=len, default=()))
+        notes = max(asked, key=len, default=())
+        if pnode.clauses and form.name in MOVERS:
+            self._match_untyped(pnode, form.op, arguments, notes)
+        return self._dialect.call(form.name, form.op, arguments, notes)
+
+    def _match_untyped(
+        self, pnode: PatternNode, op: OpOverload, arguments: dict[str, Any], notes: tuple[str, ...]
+    ) -> None:
+        """A result's type takes many cases, and the conditions may fail whatever it is."""
+        context, self._dialect.facts.is_assuming = self._dialect.context, False
+        # What goes wrong here will again, unless the op refuses these arguments.
+        with contextlib.suppress(Exception, TooEarly, Unprovable):
+            term = self._dialect.untyped(op, arguments, notes)
+            if not match_pnode(pnode, Matched(term.signature(), pnode.owner), context):
+                raise Impossible
+        self._dialect.facts.is_assuming = True
 
     def _wanted(self, pattern: OpPattern, form: Form) -> dict[str, Any]:
         """What the pattern says of each argument, by name."""
@@ -162,12 +183,20 @@ class InstanceMaker:
                 raise Impossible
             return dict(zip(keys, pattern.args, strict=False)) | named
         keys = [key for key in keys if "Tensor" in kinds[key] and key not in form.absent]
-        counts = [self.arguments.length(1) if "List" in kinds[key] else 1 for key in keys]
-        items = iter(self._spread(pattern.args, sum(counts)))
-        for key, count in zip(keys, counts, strict=True):
-            own = tuple(itertools.islice(items, count))
+        places = [self._places(kinds[key]) for key in keys]
+        items = iter(self._spread(pattern.args, sum(map(sum, places))))
+        for key, are_taken in zip(keys, places, strict=True):
+            own = [next(items) if is_taken else None for is_taken in are_taken]
             named[key] = _Tensors(own) if "List" in kinds[key] else own[0]
         return named
+
+    def _places(self, kind: str) -> list[bool]:
+        """For each item of an argument, whether it is a tensor."""
+        if "List" not in kind:
+            return [True]
+        may_skip = "Optional" in kind
+        length = self.arguments.length(1, is_by_axis=may_skip)
+        return [not (may_skip and self._path.choose(2)) for _ in range(length)]
 
     def _spread(self, parts: Sequence[Any], length: int) -> list[Any]:
         """The items of a list of this length, with as many for each star as it may take."""
@@ -202,14 +231,19 @@ class InstanceMaker:
             return self._bound(part, lambda: self._tensors((Star(_ANY),), kind))
         if not isinstance(part, tuple):
             raise Impossible
-        if type(part) is not _Tensors and Star in map(type, part):
+        may_skip = "Optional" in kind and type(part) is not _Tensors
+        if Star in map(type, part):
             for star in (item.item for item in part if type(item) is Star):
                 if star.name in self._outline.aliases or self._is_linked(star.name):
                     raise Unprovable("its pattern has one run of tensors in two places")
             fixed = sum(type(item) is not Star for item in part)
-            part = self._spread(part, fixed + self.arguments.length(int(not fixed), fixed))
-        may_skip = "Optional" in kind
-        return tuple([self._list_item(item, may_skip) for item in part])
+            spare = self.arguments.length(int(not fixed), fixed, may_skip)
+            part = self._spread(part, fixed + spare)
+        found = tuple([self._list_item(item, may_skip) for item in part])
+        tensors = [item for item in found if item is not None]
+        if len(tensors) > LONGEST_LIST if "Optional" in kind else len(tensors) < len(found):
+            raise Impossible
+        return found
 
     def _is_linked(self, name: str) -> bool:
         return any(name in pnode.linked for pnode in self._outline.pnodes)
@@ -219,9 +253,7 @@ class InstanceMaker:
             return None if may_skip and self._path.choose(2) else self.arguments.tensor()
 
         found = self._bound(part, make)
-        if not (isinstance(found, Value) and not found.type.items) and not (
-            may_skip and found is None
-        ):
+        if found is not None and (not isinstance(found, Value) or found.type.items):
             raise Impossible
         return found
 
@@ -264,7 +296,7 @@ def _may_be(value: Any, kind: str) -> bool:
 def fits_of(pnode: PatternNode, instance: Instance, context: Context) -> list[Bindings]:
     """The engine's matches of the p-node, less those in which a tensor is not the instance's."""
     term, found = instance.terms[pnode.owner], []
-    for fit, links in match_pnode(pnode, Matched(term.signature(), pnode.owner), context):
+    for fit, links in match_pnode(_bare(pnode), Matched(term.signature(), pnode.owner), context):
         for (place, index), operand in () if pnode.pattern.takes_any_shape else links:
             known = instance.values.get(pnode.linked[place])
             if known is None or (index is not None and type(known) is not tuple):
@@ -272,8 +304,19 @@ def fits_of(pnode: PatternNode, instance: Instance, context: Context) -> list[Bi
             if (known if index is None else known[index]) is not term.operands[operand]:
                 break
         else:
-            found.append(exported(pnode, fit))
+            found += [exported(pnode, solution) for solution in pnode.solve(fit, context)]
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def _bare(pnode: PatternNode) -> PatternNode:
+    """Without its conditions, which would take cases for matches that are not the instance's."""
+    # A property that must be false mostly only spares the search work.
+    properties = {
+        name: loosened(test, lambda _: False) if pnode.pattern.kwargs.get(name) is False else test
+        for name, test in pnode.pattern.properties.items()
+    }
+    return replace(pnode, pattern=pnode.pattern.changed(properties=properties), clauses=[])
 
 
 def matches(fits: Mapping[PatternNode, list[Bindings]], query: Query) -> Iterator[Bindings]:

@@ -10,7 +10,7 @@ from rewrite_engine.ir.terms import Op, Term, Value, split_operands
 from rewrite_engine.proofs.integers import Integer, polynomial
 from rewrite_engine.proofs.meanings import MOVERS
 from rewrite_engine.proofs.polynomials import Polynomial, value_of, variables
-from rewrite_engine.proofs.unknowns import AnyDType, Flag, Opaque
+from rewrite_engine.proofs.unknowns import AnyDType, Flag, Opaque, is_open
 
 from ...checking.calls import Suggestions
 from ...checking.instances import Instance
@@ -64,7 +64,8 @@ class Replay:
         return next((option for option in dtype.options if option not in taken), dtype.options[0])
 
     def _leaf(self, leaf: Value) -> Leaf:
-        shape, dtype = self._real(leaf.shape), schemas.TORCH_DTYPES[self._real(leaf.dtype)]
+        shape = () if is_open(leaf.type) else self._real(leaf.shape)
+        dtype = schemas.TORCH_DTYPES[self._real(leaf.dtype)]
         if (count := torch.Size(shape).numel()) > MAX_ELEMENTS:
             raise IllTyped(f"a tensor of shape {list(shape)} is too large to run")
         if leaf.type.number is not None:
