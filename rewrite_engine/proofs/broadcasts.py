@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from rewrite_engine.proofs.facts import Facts, Stretch
-from rewrite_engine.proofs.integers import are_equal, either, facts_of, polynomial, unknown_integer
+from rewrite_engine.proofs.integers import (
+    are_equal,
+    either,
+    facts_of,
+    integer,
+    polynomial,
+    unknown_integer,
+)
 from rewrite_engine.proofs.meanings import Index, require
 from rewrite_engine.proofs.polynomials import ONE, Polynomial, minus, variables
 from rewrite_engine.proofs.solver import ZERO, any_of
@@ -16,7 +23,12 @@ def common_size(firm: Sequence[Any], loose: Sequence[Any]) -> Any:
     """What all the `firm` sizes are, and each of the `loose` ones unless it is 1."""
     loose = [size for size in loose if polynomial(size) != ONE]
     facts, own = facts_of(*loose), [*map(_variable, loose)]
-    if facts is None or not facts.is_assuming or len(loose) + len(firm) < 2:
+    if facts is None or len(loose) + len(firm) < 2:
+        return _decided(firm, loose)
+    known = None if firm or own[0] is None else facts.stretches.get(own[0])
+    if known and known.givers == [*map(polynomial, loose)]:
+        return integer(facts, facts.normal(known.whole))
+    if not facts.is_assuming:
         return _decided(firm, loose)
     taken = {None, *facts.stretches}.union(*[variables(polynomial(size)) for size in firm])
     if len({*own} - taken) < len(own):

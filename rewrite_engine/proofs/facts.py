@@ -154,7 +154,8 @@ class Facts(Ranges):
         return self.stretches.keys() & variables(p) if self.stretches else set()
 
     def _decide_stretch(self, variable: int) -> None:
-        (whole, givers), size = self.stretches[variable], {(variable,): 1}
+        whole, givers = self.stretches[variable]
+        size: Polynomial = {(variable,): 1}
         is_giver = [p for p in map(self.normal, givers) if p != ONE] == [size]
         is_whole = is_giver or self.is_zero(minus(whole, ONE)) or self.path.choose(2)
         self.stretches.pop(variable, None)

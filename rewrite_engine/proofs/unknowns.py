@@ -169,9 +169,9 @@ class OpenType(Type):
     """One whose first field may be an `OpenShape`."""
 
     @property
-    def shape(self) -> tuple[Any, ...]:  # type: ignore[override]
+    def shape(self) -> tuple[Any, ...]:
         shape: Any = self[0]
-        return shape.opened() if type(shape) is OpenShape else shape  # type: ignore[no-any-return]
+        return shape.opened() if type(shape) is OpenShape else shape
 
 
 def type_of(shape: Any, dtype: DType, **fields: Any) -> Type:

@@ -10,6 +10,7 @@ from rewrite_engine.layouts.index_maps import index_map
 from rewrite_engine.layouts.permutations import Permutation, inverse, is_identity, permuted
 from rewrite_engine.layouts.spelling import permute, rearrange, view
 
+from .extents import same_sizes
 from .frames import Frame, Member, amounts_by_axis, are_neighbours, named_axes, neutral_amount
 from .rearrangements import arranged
 
@@ -222,6 +223,6 @@ def restored(result: Value, conversion: Conversion | None, shape: Shape) -> Valu
     if conversion is None:
         return result
     pieces, order, _ = conversion
-    if pieces == shape:
+    if same_sizes(pieces, shape):
         return permute(view(result, permuted(pieces, order)), inverse(order))
     return Conversion(permuted(pieces, order), inverse(order), shape).of(result)

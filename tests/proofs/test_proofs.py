@@ -10,6 +10,7 @@ from benchmarks.suites import proofs
 from rewrite_engine import OptionError, check
 from rewrite_engine.cli.commands import app
 from rewrite_engine.language.registry import register
+from rewrite_engine.rules.core import moves
 
 pytest.importorskip("z3")
 
@@ -91,6 +92,13 @@ def test_a_property_that_the_proof_needs_is_asked_after_all(tmp_path):
         return y.rank > 0 and y.shape[y["dims"][0]] > 1
 
     assert verdict(tmp_path, text).status == "proved"
+
+
+def test_a_fault_in_a_layout_helper_is_refuted(tmp_path, monkeypatch):
+    path = write(tmp_path, "rule mine: cumsum(x, d) as f => compacted(f, f)")
+    assert proofs.verdict((path, "mine"), 800)["status"] == "proved"
+    monkeypatch.setattr(moves, "_renamed", lambda *_: 0)
+    assert proofs.verdict((path, "mine"), 800)["status"] == "unsound"
 
 
 def test_an_index_that_is_no_mask_is_named_as_a_condition(tmp_path):

@@ -6,7 +6,9 @@ import pytest
 
 pytest.importorskip("z3")
 
-from rewrite_engine.frontends.pytorch.prove import SHORTCUTS
+from rewrite_engine.frontends.pytorch.prove.shortcuts import SHORTCUTS
+from rewrite_engine.ir.terms import Type, Value
+from rewrite_engine.layouts.spelling import view
 from rewrite_engine.proofs import solver
 from rewrite_engine.proofs.broadcasts import common_size
 from rewrite_engine.proofs.facts import Facts
@@ -43,6 +45,20 @@ def test_shapes_in_one_question(sizes):
 
     answer = same_sizes(sizes[:2], sizes[2:])
     assert is_reached(run, sizes, answer) and not is_reached(run, sizes, not answer)
+
+
+@pytest.mark.parametrize("sizes", itertools.product(range(2), repeat=3))
+def test_a_view_is_left_out_just_where_it_would_be(sizes):
+    def is_idle(function, a, b, c):
+        x = Value(Type((a, b)))
+        made = function(x, (c, a))
+        assert type(made.shape) is tuple
+        return made is x
+
+    answer = is_idle(view, *sizes)
+    for wanted in (False, True):
+        found = is_reached(lambda _, *own: is_idle(SHORTCUTS[view], *own), sizes, wanted)
+        assert found == (wanted == answer)
 
 
 @pytest.mark.parametrize("sizes", itertools.product(range(3), repeat=2))

@@ -33,6 +33,11 @@ def test_one_line_lets_permutes_cross_an_op(tmp_path, axis):
     assert run(["layout", path], function, IMAGE).graph == "scan(x, 3)"
 
 
+def test_images_may_have_no_spatial_axis(tmp_path):
+    path = write(tmp_path, "op toy::scan(x: images, dim: spatial)")
+    assert run(["layout", path], lambda x: toy.scan(x.t(), 0).t()).report.after.permutes == 2
+
+
 def test_a_fixed_operand_stays_as_it_is(tmp_path):
     path = write(tmp_path, "op toy::lookup(x: tensor, table: fixed)")
     graph = run([path, "layout"], lambda x, y: toy.lookup(x.t(), y).t(), (3, 3), (3, 3)).graph

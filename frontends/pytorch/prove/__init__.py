@@ -11,12 +11,9 @@ from rewrite_engine.language.evaluate import Context
 from rewrite_engine.language.query import compile_rule
 from rewrite_engine.language.rule import Rule
 from rewrite_engine.limits import Limits
-from rewrite_engine.proofs import helpers, shortcuts, solver
-from rewrite_engine.proofs.integers import unknown_integer
+from rewrite_engine.proofs import helpers, solver
 from rewrite_engine.proofs.paths import Path, Unprovable, all_paths
 from rewrite_engine.report.verdicts import Proof, Verdict
-from rewrite_engine.rules.core.extents import broadcasts_to, first_long, same_sizes
-from rewrite_engine.rules.core.movement import has_fewer_axes
 
 from ...checking.instances import Instance
 from ..check import RuleChecker, quietly
@@ -26,6 +23,7 @@ from .cases import Case, answers_to, fitted, roots_of
 from .forms import Form, ProofContext, forms_of
 from .instances import Outline, matches
 from .replay import Replay
+from .shortcuts import SHORTCUTS
 
 _HIGHEST_RANK = Limits().rank
 _LEAST_RANK = 4
@@ -36,14 +34,6 @@ _MOST_DOUBTS = 12
 _SHARE_OF_PROBES = 0.03
 """Of the cases, for each rank that they do not suffice for."""
 _MOST_PROBES = 600
-
-
-SHORTCUTS = {
-    same_sizes: shortcuts.in_one_question(same_sizes),
-    broadcasts_to: shortcuts.knowing_stretches(broadcasts_to),
-    first_long: shortcuts.loosened(first_long, lambda facts: unknown_integer(facts, 0)),
-    has_fewer_axes: shortcuts.loosened(has_fewer_axes, lambda facts: facts.path.choose(2)),
-}
 
 
 class _TooRough(Exception):

@@ -101,6 +101,14 @@ class SymbolicDialect(TorchDialect):
 
         return self._with_flags(lambda: self.normalised(term()))
 
+    def normalised(self, term: Term) -> Term:
+        """An axis that counts from 0 stays as it is, and so needs no look at the ranks."""
+        roles = own.roles if (own := self._roles_of(term.op)) else {}
+        axes = [v for k, v in term.op.params.items() if roles.get(k) in ("axis", "reduced")]
+        is_normal = all(type(axis) is int and axis >= 0 for axis in axes)
+        takes_lists = any(p.is_axis and p.is_list for p in self.parameters(term.op))
+        return term if is_normal and not takes_lists else super().normalised(term)
+
     def untyped(
         self, op: OpOverload, arguments: dict[str, Any], notes: tuple[Hashable, ...]
     ) -> Term:

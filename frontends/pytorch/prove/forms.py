@@ -1,5 +1,6 @@
 """The kinds of call that a p-node can match. A proof goes through each."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -186,24 +187,23 @@ def dropped_axes(op: OpOverload, description: Description | None) -> Sequence[bo
     roles = description.roles if description else {}
     if "keepdim" in (kinds := schemas.kinds(op)) or not _names_axes(roles):
         return (False,)
-    arguments: dict[str, Any] = {}
-    try:
-        with fakes.faking(FakeTensorMode()), fakes.quiet():
+    for text in ("sum", "add"):
+        with contextlib.suppress(Exception), fakes.faking(FakeTensorMode()), fakes.quiet():
+            arguments: dict[str, Any] = {}
             for name, default, *_ in schemas.parameters(op):
                 if roles.get(name) in ("axis", "reduced"):
                     arguments[name] = (0,) if "List" in kinds[name] else 0
                 elif default is REQUIRED:
-                    arguments[name] = _any_argument(name, kinds[name])
+                    arguments[name] = _any_argument(name, kinds[name], text)
             args, kwargs = schemas.unbind(op, arguments)
             result = op(*args, **kwargs)
-    except Exception:
-        return False, True
-    results = result if isinstance(result, list | tuple) else [result]
-    return tuple({tensor.dim() < 2 for tensor in results})
+            results = result if isinstance(result, list | tuple) else [result]
+            return tuple({tensor.dim() < 2 for tensor in results})
+    return False, True
 
 
-def _any_argument(name: str, kind: str) -> Any:
+def _any_argument(name: str, kind: str, text: str) -> Any:
     if "Tensor" in kind:
         tensor = torch.empty(2, 2, dtype=torch.int64 if "index" in name else torch.float32)
         return (tensor,) if "List" in kind else tensor
-    return {"bool": False, "float": 1.0, "str": "sum"}.get(kind, (1,) if "List" in kind else 1)
+    return {"bool": False, "float": 1.0, "str": text}.get(kind, (1,) if "List" in kind else 1)

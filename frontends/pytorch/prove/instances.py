@@ -11,9 +11,18 @@ from torch._ops import OpOverload
 
 from rewrite_engine.ir.dialect import REQUIRED, IllTyped, Parameter
 from rewrite_engine.ir.terms import Term, Value, split_operands
-from rewrite_engine.language.evaluate import ANY_TENSOR, Context
+from rewrite_engine.language.evaluate import ANY_TENSOR, Context, evaluator
 from rewrite_engine.language.matching import Matched, exported, join, match_pnode
-from rewrite_engine.language.patterns import WILDCARD, Call, OpPattern, Star, Var, names, walk
+from rewrite_engine.language.patterns import (
+    WILDCARD,
+    Call,
+    OpPattern,
+    Star,
+    Var,
+    mapped,
+    names,
+    walk,
+)
 from rewrite_engine.language.query import PatternNode, Query
 from rewrite_engine.language.unify import Bindings
 from rewrite_engine.layouts.spelling import PERMUTE, VIEW
@@ -31,6 +40,7 @@ from ..ops.natures import is_pure
 from .arguments import Arguments
 from .dialect import SymbolicDialect
 from .forms import Form, StandIn, bare_op, is_looked_into
+from .shortcuts import by_shortcut
 
 _ANY = Var(WILDCARD)
 _PLAIN_PARTS = (Var, Star, tuple, int, float, str, type(None))
@@ -45,6 +55,7 @@ class Outline:
         self.aliases = {alias: name for pnode in query.pnodes for name, alias in pnode.twins}
         self.looked_into = {pnode for pnode in query.pnodes if is_looked_into(pnode, query)}
         rule = query.rule
+        query.output = evaluator(mapped(rule.output, by_shortcut))
         parts = list(walk((rule.roots, rule.given, rule.output, *rule.clauses)))
         self.functions = [part.function for part in parts if isinstance(part, Call)]
         self.functions += [f for p in query.pnodes for f in p.pattern.properties.values()]
