@@ -1,8 +1,8 @@
 """The e-graph, as tables and rules of egglog. Only integers cross to it.
 
 An e-node is `(Node signature operands)`. One operand stands for itself. Several form a binary
-tree of `Pair`s, laid out like a heap: operand i of n is `(At operands n+i)`. So one table, and one
-rule, serves ops of every arity.
+tree, a `Pair` over `Fork`s, laid out like a heap: operand i of n is `(At operands n+i)`. So one
+table, and one rule, serves ops of every arity.
 
 No name given to egglog may end in a digit: it makes its own names by appending a count to ours,
 and would take the sixth `join3` for `join36`.
@@ -23,10 +23,10 @@ APPLY, UPKEEP, ASK = "apply", "upkeep", "ask"
 _SCHEMA = """
 (sort E) (sort IntSet (Set i64))
 (constructor Node (i64 E) E) (constructor Pair (E E) E) (constructor At (E i64) E)
-(constructor Ref (i64) E)
+(constructor Fork (E E) E) (constructor Ref (i64) E)
 (ruleset basics)
 (rule ((= p (Pair l r))) ((union (At p 2) l) (union (At p 3) r)) :ruleset basics)
-(rule ((= p (At top k)) (= p (Pair l r)))
+(rule ((= p (At top k)) (= p (Fork l r)))
       ((union (At top (* 2 k)) l) (union (At top (+ 1 (* 2 k))) r)) :ruleset basics)
 """
 _CROWDING_TABLES = """
@@ -41,6 +41,9 @@ _CROWDING_RULES = {
     "(crowded c) (converts s kind a c)": "(set (crowded a) ())",
     "(crowded a) (converts s kind a c)": "(set (crowded c) ()) (subsume (Node s a))",
 }
+
+BRANCHES = "Pair", "Fork"
+"""The top of a tree of operands, and what is below."""
 
 NO_OPERANDS = -1
 """The `Ref` that stands for the operands of an op that has none."""
@@ -101,7 +104,7 @@ class Contents:
     def __init__(self, database: Database) -> None:
         self._tables, self._integer = database.tables(), database.to_integer
         self._classes: dict[Any, int] = defaultdict(itertools.count().__next__)
-        self._pairs = {row.output: row for row in self._tables["Pair"].rows}
+        self._pairs = {row.output: row for name in BRANCHES for row in self._tables[name].rows}
 
     def classes(self, refs: Sequence[int]) -> list[int]:
         """A `Ref` that nothing reads is an e-class of its own."""

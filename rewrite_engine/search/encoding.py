@@ -11,7 +11,15 @@ from rewrite_engine.ir.terms import OPAQUE, Graph, Signature
 from rewrite_engine.language.query import Query
 from rewrite_engine.layouts.index_maps import inverted
 from rewrite_engine.layouts.spelling import map_of
-from rewrite_engine.search.egraph import APPLY, NO_OPERANDS, UPKEEP, EGraph, numbered, uniting
+from rewrite_engine.search.egraph import (
+    APPLY,
+    BRANCHES,
+    NO_OPERANDS,
+    UPKEEP,
+    EGraph,
+    numbered,
+    uniting,
+)
 from rewrite_engine.search.joins import matches_atom, variable
 from rewrite_engine.search.outlines import Part
 from rewrite_engine.search.rearrangements import Rearrangements
@@ -33,7 +41,7 @@ class Encoder:
     ) -> tuple[list[int], list[int]]:
         """Gives for each node its `Ref` and that of its operands. An opaque node is no more."""
         egraph, layouts = self.egraph, self.rearrangements
-        nodes, pairs = egraph.relation("nodes", 3), egraph.relation("pairs", 3)
+        nodes, *pairs = [egraph.relation(name, 3) for name in ("nodes", *BRANCHES)]
         refs: list[int] = []
         tops: list[int] = []
         next_id = len(graph.nodes)
@@ -46,7 +54,7 @@ class Encoder:
                     *map(refs.__getitem__, node.inputs),
                 ]
                 for k in range(1, arity):
-                    pairs.rows += (heap[k], heap[2 * k], heap[2 * k + 1])
+                    pairs[k > 1].rows += (heap[k], heap[2 * k], heap[2 * k + 1])
                 top, next_id = next_id, next_id + arity - 1
             tops.append(top)
             if arity == 1 and layouts and layouts.hides(node.op):
@@ -68,9 +76,12 @@ class Encoder:
                 for _ in equal[:1]
             ],
             egraph.add_rule(None, nodes("id", "s", "a"), uniting("(Ref id)", "(Node s (Ref a))")),
-            egraph.add_rule(
-                None, pairs("id", "l", "r"), uniting("(Ref id)", "(Pair (Ref l) (Ref r))")
-            ),
+            *[
+                egraph.add_rule(
+                    None, own("id", "l", "r"), uniting("(Ref id)", f"({name} (Ref l) (Ref r))")
+                )
+                for name, own in zip(BRANCHES, pairs, strict=True)
+            ],
             *([layouts.name_given_shapes(graph, refs)] if layouts else []),
         )
         return refs, tops

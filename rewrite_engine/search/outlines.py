@@ -7,7 +7,7 @@ from rewrite_engine.ir.terms import MOVED, Signature, Term, Value
 from rewrite_engine.language.matching import Hole, Matched
 from rewrite_engine.layouts.index_maps import IndexMap, inverted, then
 from rewrite_engine.layouts.spelling import VIEW, map_of, rearranges
-from rewrite_engine.search.egraph import NO_OPERANDS, uniting
+from rewrite_engine.search.egraph import BRANCHES, NO_OPERANDS, uniting
 from rewrite_engine.search.joins import variable
 from rewrite_engine.search.signatures import edge_signature
 
@@ -98,7 +98,7 @@ def _pairs(operands: list[Outline]) -> Outline:
     heap = operands * 2
     for k in range(len(operands) - 1, 0, -1):
         (left, first), (right, second) = heap[2 * k], heap[2 * k + 1]
-        heap[k] = _bounded(f"(Pair {left} {right})", first + second)
+        heap[k] = _bounded(f"({BRANCHES[k > 1]} {left} {right})", first + second)
     return heap[1]
 
 
