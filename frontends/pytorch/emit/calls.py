@@ -136,6 +136,9 @@ class CallEmitter:
         # Written memory must be the tensor itself. What makes it has kept its strides.
         if old in effects.written or old in effects.exposed:
             return new
+        has_units = need is Need.ALIGNED and any(map(fakes.is_unit, value.shape))
+        if has_units and builder.untouched.get(new) is not old:
+            return builder.copy(new, old)  # Nothing is known of the strides of such axes.
         was_contiguous = self.lowered.strides.is_contiguous(old)
         if need is Need.UNKNOWN and was_contiguous and fakes.is_either_format(value):
             need = Need.ALIGNED

@@ -352,3 +352,14 @@ def test_a_new_view_records_sizes_that_hold_beyond_the_example():
 
     result = optimize(make_fx(at_six_rows, tracing_mode="symbolic")(torch.randn(6, 4, 3))).model
     assert str(result.graph.output_node().all_input_nodes[0].meta["val"].shape[1]) == "6"
+
+
+def test_a_bitcast_finds_the_stride_of_a_last_axis_of_size_one():
+    def function(x):
+        packed = x.permute(0, 1).clone(memory_format=torch.contiguous_format)
+        return F.pad(packed, [-1, 0]).view(torch.int16)
+
+    x = torch.randn(5, 2)
+    result = optimize(make_fx(function)(x)).model
+    for given in (x, x.t().contiguous().t()):
+        assert torch.equal(result(given), function(given))
