@@ -41,8 +41,7 @@ def try_onnx_case(seed, number):
             assert_close(new.run(None, feed), old.run(None, feed))
         reasons = [step.reason for step in certify(model, result).trusted]
         if not any("with itself" in reason for reason in reasons):
-            # The default costs forbid a Reshape that has to choose between sizes.
-            assert all("cost" in options and "chooses" in reason for reason in reasons), reasons
+            assert all("chooses between sizes" in reason for reason in reasons), reasons
     except Exception as error:
         error.add_note(f"case {number} with {options}:\n{onnx.printer.to_text(model)}")
         raise
