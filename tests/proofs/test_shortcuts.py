@@ -12,11 +12,19 @@ from rewrite_engine.layouts.spelling import view
 from rewrite_engine.proofs import solver
 from rewrite_engine.proofs.broadcasts import common_size
 from rewrite_engine.proofs.facts import Facts
+from rewrite_engine.proofs.helpers import adapted
 from rewrite_engine.proofs.integers import polynomial, unknown_integer
 from rewrite_engine.proofs.paths import Impossible, all_paths
 from rewrite_engine.proofs.polynomials import minus
 from rewrite_engine.proofs.shortcuts import CASE
 from rewrite_engine.rules.core.extents import broadcasts_to, first_long, same_sizes
+
+
+@pytest.fixture(autouse=True)
+def without_caches():
+    """As in a proof. An unknown that got into one would meet later tests."""
+    with adapted({}):
+        yield
 
 
 def is_reached(run, sizes, answer):
