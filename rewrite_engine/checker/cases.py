@@ -17,6 +17,8 @@ Equation = tuple[Sequence[int], Sequence[int]]
 """Two lists of sizes with one product. A negative size is any that fits."""
 
 _MOST_CASES = 1000
+_DEEPEST = 40
+"""Things learnt in one case. Splitting a size that a quotient hides would never end."""
 _LARGEST_FACTORED = 1 << 40
 
 
@@ -39,7 +41,7 @@ def in_each_case(check: Callable[[Symbols, Conditions], Certificate]) -> Certifi
             cases = _bounded(conditions.differences, symbols) or _split(
                 conditions.equations, symbols
             )
-            if cases is None or len(seen) > _MOST_CASES:
+            if cases is None or len(seen) > _MOST_CASES or len(symbols.case) > _DEEPEST:
                 raise
             for own in map(symbols.given, cases):
                 pending += [own] * (frozenset(own.case) not in seen)

@@ -129,3 +129,12 @@ def test_a_result_that_is_right_in_the_examples_case_only_is_refused():
     view.args = view.args[0], [2, 3]
     with pytest.raises(VerificationError):
         certify(model, result)
+
+
+def test_a_split_that_never_ends_is_given_up():
+    def function(x):
+        rows = torch.pixel_unshuffle(x, 2).swapaxes(1, -1).narrow(-2, 0, 1)
+        return rows.clone(memory_format=torch.contiguous_format).view(-1).neg().permute(0)
+
+    result = optimize(torch.fx.symbolic_trace(function), torch.randn(5, 2, 2), certify=True)
+    assert result.report.certified and "example" in result.report.caveats[0]

@@ -222,6 +222,13 @@ def _input_sets(case, model, is_freed):
         inputs = program.inputs(size)
         if case.route == "made":
             known = [n.meta["val"] for n in model.graph.find_nodes(op="placeholder")]
+            pairs = [
+                p
+                for old, x in zip(known, inputs, strict=True)
+                for p in zip(old.shape, x.shape, strict=True)
+            ]
+            if any(str(old).isdigit() and int(str(old)) != new for old, new in pairs):
+                continue  # Tracing has fixed that size.
             if size == 1 or not checks.shape_env(model).evaluate_guards_for_args(known, inputs):
                 continue
         yield inputs
