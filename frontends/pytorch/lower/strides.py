@@ -84,16 +84,18 @@ class Strides:
         return other
 
     def __getitem__(self, node: fx.Node) -> Facts:
-        pending = [node]
+        pending: list[tuple[fx.Node, list[fx.Node] | None]] = [(node, None)]
         while pending:
-            if (top := pending[-1]) in self._facts:
-                pending.pop()
+            top, operands = pending.pop()
+            if operands is not None:
+                self._facts[top] = self._derive(top, operands)
+            elif top in self._facts:
+                continue
             elif inherited := self._inherited(top):
                 self._facts[top] = inherited
-            elif missing := [n for n in self.depends_on(top) if n not in self._facts]:
-                pending += missing
             else:
-                self._facts[top] = self._derive(top)
+                operands = self.depends_on(top)
+                pending += [(top, operands), *[(operand, None) for operand in operands]]
         return self._facts[node]
 
     def is_contiguous(self, node: fx.Node) -> bool:
@@ -169,9 +171,8 @@ class Strides:
         is_listed |= name in self._unless_image and all(t.dim() < 4 for t in tensors)
         return all(fakes.is_contiguous(t) and (is_listed or len(_extents(t)) < 2) for t in tensors)
 
-    def _derive(self, node: fx.Node) -> Facts:
+    def _derive(self, node: fx.Node, operands: list[fx.Node]) -> Facts:
         value, op = self.graph.values.get(node), self._op(node)
-        operands = self.depends_on(node)
         if not all(map(fakes.is_strided, tensors_in(value))):
             return self._unknown(node, operands)
         if not node.op.startswith("call"):
@@ -181,7 +182,7 @@ class Strides:
             return self._following(node, operands, whole.is_known, whole.is_dense)
         if op is None:
             return self._unknown(node, operands)
-        if self._sets_layout(node, op):
+        if not operands and self._sets_layout(node, op):
             return self._fixed(node)
         if not operands or not torch.is_tensor(self.graph.values[operands[0]]):
             return self._following(node, operands, self._has_plain_operands(node, operands), False)
