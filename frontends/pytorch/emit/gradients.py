@@ -48,6 +48,8 @@ def _verdicts(node: fx.Node, memory: Memory, run: Run, is_doubted: bool) -> Iter
         for user in member.users:
             if member in viewed(user):
                 group.append(user)
+                if (call := memory.graph.calls.get(user)) and call.op._schema.is_mutable:
+                    yield _saves(user, user, memory, run)
             elif user.op.startswith("call"):
                 yield _saves(user, member, memory, run)
 

@@ -187,6 +187,14 @@ def test_an_output_of_unknown_strides_stays_writable_when_the_copy_that_an_op_sa
     assert_first_output_is_writable(optimize(model, x).model, model, x)
 
 
+def test_an_output_stays_writable_when_an_op_in_place_saves_what_it_was_a_copy_of():
+    def function(m, x):
+        return [(x * m.w).repeat_interleave(2).relu_().clone().permute(0)]
+
+    model, x = Function(function, w=weight(3)), torch.randn(2, 3)
+    assert_first_output_is_writable(optimize(model, x).model, model, x)
+
+
 def test_an_example_that_requires_a_gradient_counts_for_a_graph_that_knows_its_types():
     x = torch.randn(2, 3)
     model = make_fx(lambda x: [x.t().tanh().clone().t()])(x)
