@@ -132,3 +132,28 @@ def test_an_unknown_size_that_is_broadcast_against_a_number():
     model = parsed(f"(float[n,3] x) => (float[2,3] y) {{ {text} }}", w=(3, 2))
     report = optimize(model, certify=True).report
     assert report.certified and report.after.permutes == 0
+
+
+def test_an_unknown_size_that_a_product_fixes():
+    text = "t = Transpose<perm=[1,2,0]>(x) y = MatMul(t, w)"
+    model = parsed(f"(float[n,m,4] x) => (float[m,4,5] y) {{ {text} }}", w=(3, 5))
+    report = optimize(model, rules=["layout", "matmul"], certify=True).report
+    assert report.certified and report.after.permutes == 0
+
+
+@pytest.mark.parametrize("always_runs", [True, False])
+def test_only_a_product_that_always_runs_fixes_a_size(always_runs):
+    branches = """then_branch=a() => (float[2,3] q) { q = MatMul(w, x) },
+        else_branch=b() => (float[2,3] e) { e = Neg(v) }"""
+    product = "p = MatMul(w, x)" if always_runs else f"p = If<{branches}>(c)"
+    ends = "(float[n,3] x, bool c) => (float[2,3] p, float[3,n] y)"
+    model = parsed(f"{ends} {{ {product} y = Transpose(x) }}", w=(2, 1), v=(2, 3))
+    result = optimize(model)
+    # That is right only where n is 1.
+    result.model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([3, -1]), "shape"))
+    only(result.model, "Transpose").CopyFrom(onnx.parser.parse_node("y = Reshape(x, shape)"))
+    if always_runs:
+        assert certify(model, result).certified
+    else:
+        with pytest.raises(VerificationError, match="node `y`"):
+            certify(model, result)

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from rewrite_engine.checker.cases import Conditions, in_each_case
 from rewrite_engine.checker.certificate import Certificate, Claims
 from rewrite_engine.checker.comparison import Comparison, placements
 from rewrite_engine.checker.ledger import Ledger
@@ -37,20 +38,36 @@ class Record:
 def certify(old: ir.Model, new: ir.Model, record: Record, inference: Inference) -> Certificate:
     if _interface(old) != _interface(new):
         raise VerificationError("the result has other inputs, outputs, opsets or functions")
-    certificate, ledger = Certificate(), Ledger()
-    sizes, weights = Sizes(Symbols(), inference.symbols), Weights(record.recipes, certificate)
-    before = Reading(Analysis(old, {}, inference), ledger, sizes, weights)
-    ranks = {place_of(value): transposed_rank(value) for value in before.facts}
+    given = Analysis(old, {}, inference)
+    ranks = {place_of(value): transposed_rank(value) for value in given.facts}
 
     def told_rank(value: ir.Value) -> int:
         """The Transpose that told it may have gone."""
         graph, name = place = place_of(value)
         return ranks.get((graph, record.former_names.get(place, name))) or transposed_rank(value)
 
-    after = Reading(Analysis(new, {}, inference, told_rank), ledger, sizes, weights)
-    comparison = Comparison(before.side, after.side, record.claims, certificate, ledger)
-    after.comparison = comparison
-    after.former_names = record.former_names
+    made = Analysis(new, {}, inference, told_rank)
+
+    def check(symbols: Symbols, conditions: Conditions) -> Certificate:
+        certificate, ledger = Certificate(), Ledger()
+        shared = ledger, Sizes(symbols, inference.symbols), Weights(record.recipes, certificate)
+        before, after = Reading(given, *shared), Reading(made, *shared)
+        after.comparison = Comparison(before.side, after.side, record.claims, certificate, ledger)
+        after.former_names = record.former_names
+        try:
+            _compare(before, after, after.comparison, record)
+        except VerificationError:
+            # Not those of a body or a function, which may never run.
+            conditions.equations.extend(before.equations(old.graph))
+            raise
+        certificate.placements = partial(placements, after.values)
+        return certificate
+
+    return in_each_case(check)
+
+
+def _compare(before: Reading, after: Reading, comparison: Comparison, record: Record) -> None:
+    old, new = before.analysis.model, after.analysis.model
     called = [name for name, f in old.functions.items() if f.graph in before.analysis.opsets]
     for name in called:
         if new.functions[name].graph not in after.analysis.opsets:
@@ -64,8 +81,6 @@ def certify(old: ir.Model, new: ir.Model, record: Record, inference: Inference) 
         each = zip(now.outputs, found, was.outputs, _reordered(expected, orders[1]), strict=True)
         for value, *rest in each:
             comparison.require(f"output `{value.name}`", value, *rest)
-    certificate.placements = partial(placements, after.values)
-    return certificate
 
 
 def _reordered(values: Sequence[Any], orders: _Orders) -> list[Any]:

@@ -3,12 +3,13 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
 from rewrite_engine.checker import meanings, tensors
+from rewrite_engine.checker.cases import Equation
 from rewrite_engine.checker.forms import Form
 from rewrite_engine.checker.ledger import Ledger
 from rewrite_engine.checker.meanings import axis_of, counted
@@ -91,6 +92,17 @@ Meaning = Callable[[Call], Sequence[Tensor] | Computed]
 MEANINGS: dict[str, Meaning] = {}
 """Each gives the results of an op that only moves data, or else its form. It may raise."""
 means = functools.partial(meanings.given_to, MEANINGS)
+
+
+def equations_of(node: ir.Node, a: Shape, b: Shape, result: Shape) -> Iterator[Equation]:
+    """Between the sizes of a node with two inputs, which inference may not have known."""
+    if node.op_type == "Reshape":
+        yield a, result
+    elif node.op_type == "MatMul":
+        yield a[-1:], b[-2:][:1]
+    elif node.op_type == "Gemm":
+        flips = node.attributes.get_int
+        yield [a[0 if flips("transA") else -1]], [b[-1 if flips("transB") else 0]]
 
 
 @means("Identity Dropout")

@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
 
+from rewrite_engine.checker.cases import Equation
 from rewrite_engine.checker.comparison import Comparison, Side
 from rewrite_engine.checker.forms import Form
 from rewrite_engine.checker.ledger import Ledger
@@ -19,7 +20,7 @@ from ..shapes.analysis import Analysis
 from ..shapes.facts import Fact
 from ..shapes.inference import schema_of
 from ..tensors import constant_of
-from .meanings import MEANINGS, Call, Computed
+from .meanings import MEANINGS, Call, Computed, equations_of
 from .sizes import Sizes
 from .weights import Weights
 
@@ -58,6 +59,17 @@ class Reading:
                 self._set(value, x)
         return [self.values[value] for value in graph.outputs]
 
+    def equations(self, graph: ir.Graph) -> Iterator[Equation]:
+        """What must hold of the sizes for the nodes that were read to run."""
+        for node in filter(self._is_standard, graph):
+            known = [self.values.get(v) for v in (*node.inputs[:2], *node.outputs[:1]) if v]
+            shapes = [x.shape for x in known if x and x.source.kind is not None]
+            if len(shapes) == 3 and all(shapes[:2]):
+                yield from equations_of(node, *shapes)
+
+    def _is_standard(self, node: ir.Node) -> bool:
+        return not node.domain and node.op_identifier() not in self.analysis.model.functions
+
     def _set(self, value: ir.Value, x: Tensor) -> None:
         self.values[value] = x
         if self.comparison and self.comparison.may_trust:
@@ -69,8 +81,7 @@ class Reading:
         return weight(value.name or "", tensor, self.facts[value])
 
     def _results(self, node: ir.Node, opset: int, depth: int) -> Sequence[Tensor]:
-        is_onnx = not node.domain and node.op_identifier() not in self.analysis.model.functions
-        if is_onnx and schema_of(node.op_type, opset):
+        if self._is_standard(node) and schema_of(node.op_type, opset):
             if (known := self._constant(node)) is not None:
                 return [known]
             with contextlib.suppress(spelling.Unspelled, *MISFITS):
