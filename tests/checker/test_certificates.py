@@ -126,6 +126,17 @@ def test_a_fusion_is_trusted_by_name_and_the_rest_is_still_checked():
         certify(model, result)
 
 
+def test_a_fusion_that_is_folded_into_a_weight_is_trusted():
+    def function(m, x):
+        y = m.w.sum(0)
+        return x + y * y.sigmoid()
+
+    model = export(Function(function, w=weight(4, 4).requires_grad_(False)), torch.randn(CUBE))
+    result = optimize(model, rules=["layout", "fusion"], certify=True)
+    assert not nodes_of(result.model, "silu")
+    assert [step.rules for step in result.report.trusted] == [("silu",)]
+
+
 @pytest.mark.parametrize(
     "rule", ["replace mine: softmax(x, d) => log_softmax(x, d)", "rule mine: softmax(x, _) => x"]
 )

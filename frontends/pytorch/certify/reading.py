@@ -73,6 +73,9 @@ class Reading:
         for node in self.graph.nodes:
             if node in leaves:
                 key, values[node] = leaves[node]
+                # A folded weight may come of a trusted step.
+                if comparison and comparison.may_trust:
+                    values[node] = comparison.settled(node)
                 if memory:
                     memory.add_leaf(node, key)
             elif node.op.startswith("call"):
