@@ -6,7 +6,6 @@ import torch
 from torch import fx
 
 from ..lower.boundary import Boundary
-from ..lower.lowering import Lowered
 from ..ops import fakes, schemas, spelling
 from ..ops.calls import tensors_in
 from . import gradients
@@ -15,20 +14,6 @@ from .memory import Trail
 
 _SHARED = "it makes an output that shares memory, and must go on sharing it"
 _STRIDES = "it decides the strides of an output"
-_LAY_OUT = (
-    "contiguous",
-    "cat",
-    "concat",
-    "concatenate",
-    "stack",
-    "pad",
-    "constant_pad_nd",
-    "repeat",
-    "roll",
-    "channel_shuffle",
-    "pixel_shuffle",
-    "pixel_unshuffle",
-)
 
 
 def finish_outputs(
@@ -207,19 +192,23 @@ class _Outputs:
         """Whether a call that only lays its operand out anew had a say in the node's strides."""
         lowered = self.builder.lowered
         upstream = lowered.strides.upstream(old)
-        is_laid_out = any(_lays_out(node, lowered) for node in upstream)
+        is_laid_out = any(_lays_out(node, self.builder) for node in upstream)
         return is_laid_out and not all(map(lowered.strides.keeps_channels_last, upstream))
 
 
-def _lays_out(node: fx.Node, lowered: Lowered) -> bool:
-    call = (graph := lowered.annotated).calls.get(node)
-    if call and schemas.name_of(call.op) in ("reshape", "flatten"):
-        return not lowered.strides.can_view(node)
-    if not call or not (
-        schemas.name_of(call.op) in _LAY_OUT or call.arguments.get("memory_format")
-    ):
+def _lays_out(node: fx.Node, builder: Builder) -> bool:
+    lowered = builder.lowered
+    if not (call := (graph := lowered.annotated).calls.get(node)):
         return False
-    operands = tensors_in([graph.values.get(source) for source in node.all_input_nodes])
+    name = spelling.plain_name(schemas.name_of(call.op))
+    if name in ("reshape", "flatten"):
+        return not lowered.strides.can_view(node)
+    is_copy = name == "contiguous" or call.arguments.get("memory_format")
+    if not is_copy and name not in lowered.dialect.rules.families["lays_out"]:
+        return False
+    # The parts that it joins may be all the cuts of one tensor.
+    sources = {n for x in node.all_input_nodes for n in (x, *builder.old_memory.trail(x).nodes)}
+    operands = tensors_in([graph.values.get(source) for source in sources])
     return any(fakes.same_count(graph.values[node], operand) for operand in operands)
 
 

@@ -266,3 +266,15 @@ def test_an_output_that_a_shuffle_made_contiguous_stays_so():
     optimized = optimize(export(Function(lambda m, x: torch.channel_shuffle(x.relu(), 2)), x))
     module = optimized.model.module()
     assert all(module(restrided(x)).is_contiguous() for restrided in RESTRIDED)
+
+
+def test_an_output_that_a_join_of_its_cuts_made_contiguous_stays_so():
+    def function(m, x):
+        return F.pad(torch.stack([x[..., i : i + 1] for i in range(3)], 2), [0, 1])
+
+    x = torch.randn(4, 4, 3)
+    program = export(Function(function), x)
+    result = optimize(program)
+    assert result.report.rules["join_cuts"].kept
+    for model in (program.module(), result.model.module()):
+        assert all(model(restrided(x)).is_contiguous() for restrided in RESTRIDED)
