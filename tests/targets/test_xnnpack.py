@@ -87,9 +87,7 @@ def test_what_the_delegate_refuses_is_respelled_into_one_partition(rules):
 
 def test_check_finds_no_fault_in_the_respellings():
     report = check("xnnpack", instances=8)
-    others = {name: v.status for name, v in report.verdicts.items() if v.status != "passed"}
-    # No generated kernel is large enough for that one.
-    assert others == {"peel_depthwise": "untested"}, str(report)
+    assert {verdict.status for verdict in report.verdicts.values()} == {"passed"}, str(report)
 
 
 class Attention(nn.Module):

@@ -31,6 +31,7 @@ _WORDS = {
 }
 _LARGEST_SUGGESTED = 1024
 _REACH = 2
+_LARGE_KERNELS = (5, 6, 7)
 _CONVOLUTION = re.compile(r"convolution|conv([123])d")
 
 
@@ -99,7 +100,7 @@ class ArgumentSource:
             number = self._number()
             is_literal = self.chance(0.7) or abs(number) > _LARGEST_SUGGESTED
             return number if is_literal else Leaf(torch.tensor(float(number)), is_constant=True)
-        if _CONVOLUTION.fullmatch(op) and self.operands and self.chance(0.7):
+        if _CONVOLUTION.fullmatch(op) and self.operands and self.chance(0.9):
             fitting = self._for_convolution(op, name, variable or Var(name))
             if fitting is not None:
                 return fitting
@@ -114,7 +115,7 @@ class ArgumentSource:
             return tuple([self.argument(op, name, kind[5:-1]) for _ in range(count)])
         return self._scalar(name, kind)
 
-    def _for_convolution(self, op: str, name: str, variable: Var) -> Leaf | int | None:
+    def _for_convolution(self, op: str, name: str, variable: Var) -> Any:
         """Channels, weight and groups seldom agree by chance, and then only for one group."""
         image, weight = self.operands[0], self.operands[-1]
         spatial = len(image) - 2 if op == "convolution" else int(op[4])
@@ -122,13 +123,21 @@ class ArgumentSource:
             return None
         if name == "weight":
             groups = self.random.choice([1, 1, channels, 2 if channels % 2 == 0 else 1])
-            kernel = [self.random.randint(1, min(size, 3) or 1) for size in image[-spatial:]]
-            outputs = groups * self.random.randint(1, 3)
+            kernel: Sequence[int] = [
+                self.random.randint(1, min(size, 3) or 1) for size in image[-spatial:]
+            ]
+            if self.chance(0.25):
+                kernel = [self.random.choice(_LARGE_KERNELS) for _ in kernel]
+            outputs = groups * self.random.choice([1, 1, 2, 3])
             return self._tensor(name, (outputs, channels // groups, *kernel), variable)
         if name == "bias":
             return self._tensor(name, weight[:1], variable)
         if name == "groups" and self.operands[1:] and min(self.operands[1][1:2], default=0):
             return channels // self.operands[1][1]
+        if self.operands[1:] and max(kernel := self.operands[1][2:], default=0) in _LARGE_KERNELS:
+            # So that it fits a small image.
+            ones, halves = (1,) * spatial, tuple([size // 2 for size in kernel])
+            return {"padding": halves, "dilation": ones, "transposed": False}.get(name)
         return None
 
     def _scalar(self, name: str, kind: str) -> Any:
