@@ -239,6 +239,15 @@ def test_a_freed_output_is_not_taken_for_the_value_that_it_was():
     assert optimize(model, free_outputs=[0], certify=True).report.certified
 
 
+def test_a_list_that_is_the_default_may_be_left_out():
+    graph = fx.Graph()
+    x = graph.placeholder("x")
+    turned = [graph.call_function(torch.ops.aten.rot90.default, a) for a in [(x, 1, [0, 1]), (x,)]]
+    graph.output(graph.call_function(torch.ops.aten.sub.Tensor, (*turned,)))
+    result = optimize(fx.GraphModule({}, graph), torch.randn(3, 3), certify=True)
+    assert result.report.certified and len(nodes_of(result.model, "rot90")) == 1
+
+
 def test_a_write_to_a_quotient_is_none_to_its_operand():
     def function(m, x):
         y = x.t().sin()

@@ -76,7 +76,7 @@ class Call:
     def key(self, *without: str) -> Any:
         """The op and all its arguments but these."""
         given = self.arguments.items()
-        own = [(k, _plain(v)) for k, v in given if k not in without and k not in _OF_MEMORY]
+        own = [(k, as_lists(v)) for k, v in given if k not in without and k not in _OF_MEMORY]
         # A tensor of rank 0 counts for less when dtypes are promoted.
         is_mixed = len({x.kind for x in self.tensors}) > 1
         return self.name, own, [not shape for shape in self.shapes] * is_mixed
@@ -96,5 +96,6 @@ def operands_in(values: Iterable[Any]) -> list[Operand]:
     return found
 
 
-def _plain(value: Any) -> Any:
-    return [*map(_plain, value)] if isinstance(value, (list, tuple)) else value
+def as_lists(value: Any) -> Any:
+    """An op takes a tuple for a list, as a Python function may not."""
+    return [*map(as_lists, value)] if isinstance(value, (list, tuple)) else value

@@ -15,7 +15,7 @@ from rewrite_engine.checker.tensors import Malformed
 
 from ..ops import natures, schemas
 from .arithmetic import pointwise
-from .calls import Call, Computed, Move, operands_in
+from .calls import Call, Computed, Move, as_lists, operands_in
 from .memory import may_write
 from .moves import MEANINGS, plain_name
 
@@ -54,6 +54,7 @@ def op_plan(op: OpOverload, call: Call, is_contiguous: bool) -> Plan:
     name, writes = call.name, may_write(op) and any(natures.written_by(op, call.arguments))
     is_quiet = writes or natures.is_pure(op, call.arguments) or ASSERTS.fullmatch(name)
     plan = opaque_plan(call, natures.draws(op, call.arguments) or not is_quiet)
+    plan.written = name, {key: as_lists(value) for key, value in call.arguments.items()}
     is_pointwise = torch.Tag.pointwise in op.tags
     if writes and name.endswith("_") and (is_pointwise or name[:-1] in MEANINGS):
         call.name = name[:-1]
