@@ -35,6 +35,10 @@ def channel_shuffle(m, x):
     return y.view(1, 2, 4, 3, 5).transpose(1, 2).reshape(1, 8, 3, 5)
 
 
+def merged_patches(m, x):
+    return torch.cat([x[:, i::2, j::2] for j in (0, 1) for i in (0, 1)], -1).mT.relu().mT
+
+
 def softmax_between_permutes(m, x):
     return F.silu(x.permute(0, 2, 3, 1)).softmax(-1).permute(0, 3, 1, 2)
 
@@ -61,6 +65,7 @@ def figures(function, shape, route="exported"):
     [
         (windows, (2, 6, 6, 8), "exported", (4, 4)),
         (pixel_shuffle, (2, 12, 4, 5), "exported", (1, 1)),
+        (merged_patches, (2, 4, 6, 3), "exported", (0, 0)),
         (six_axes, (24, 30), "exported", (6, 2)),
         (softmax_between_permutes, (2, 3, 4, 5), "edge", (2, 0)),
     ],
