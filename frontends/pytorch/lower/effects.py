@@ -55,6 +55,8 @@ class Effects:
     """Nodes whose memory may be written at some time."""
     overwritten: set[fx.Node] = field(default_factory=set)
     """Those of them for which that is known."""
+    handed_out: set[fx.Node] = field(default_factory=set)
+    """Those whose memory unknown code is given."""
     exposed: set[fx.Node] = field(default_factory=set)
     """Nodes whose storage is read as such."""
     sees_strides: set[fx.Node] = field(default_factory=set)
@@ -190,6 +192,9 @@ def _analyse(
         memory[node] = own
     effects.overwritten = {node for node, own in memory.items() if own.find().is_written}
     effects.written = effects.overwritten | {n for n, m in memory.items() if m.find().is_suspect}
+    foreign = [node for node, own in behaviours.items() if own.is_foreign]
+    given = {memory[n].find() for node in foreign for n in node.all_input_nodes if n in memory}
+    effects.handed_out = {node for node, own in memory.items() if own.find() in given}
     effects.exposed = {node for node, own in memory.items() if own.find().is_exposed}
     _pin_neighbours(effects, [node for node in behaviours if node.op not in _LEAVES], graph)
     return effects

@@ -34,12 +34,12 @@ class ModuleModel:
     def assemble(self) -> Outcome:
         part = self.part
         annotated, module = part.annotated, part.annotated.module
-        foreign = {node for node, seen in annotated.observed.items() if seen.is_foreign}
+        effects = part.lowered.effects
         changing = [
             tensor
             for node, tensor in annotated.stored.items()
-            if node in part.lowered.effects.overwritten
-            or not (isinstance(tensor, torch.nn.Parameter) or foreign.isdisjoint(node.users))
+            if node in effects.overwritten
+            or (node in effects.handed_out and not isinstance(tensor, torch.nn.Parameter))
         ]
         for node in module.graph.find_nodes(op="call_module", sort=False):
             changing += attribute(module, node.target).buffers() if annotated.observed else ()

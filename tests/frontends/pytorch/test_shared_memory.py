@@ -122,6 +122,22 @@ def test_an_unknown_function_may_write_what_it_was_given_earlier():
     assert_close(optimize(module, x).model(x), module(x))
 
 
+def halve_unseen(x):
+    if type(x) is torch.Tensor:
+        x.div_(2)
+
+
+def test_a_buffer_is_copied_if_an_unknown_function_gets_a_view_of_it():
+    graph = fx.Graph()
+    x, level = graph.placeholder("x"), graph.get_attr("level")
+    graph.call_function(halve_unseen, (graph.call_method("select", (level, 0, 0)),))
+    graph.output(graph.call_function(torch.add, (x, level)))
+    module = fx.GraphModule({"level": torch.ones(2, 3)}, graph)
+    result = optimize(module, x := torch.zeros(2, 3)).model
+    assert result(x)[:, 0].tolist() == [0.5, 1]
+    assert module.level.eq(1).all()
+
+
 def test_an_unknown_module_may_write_its_own_buffer():
     class Leaves(fx.Tracer):
         def is_leaf_module(self, module, name):
