@@ -16,6 +16,7 @@ class Ledger:
         self._makers: dict[Source, Made] = {}
         self.squares: set[Source] = set()
         """Products of a tensor with itself. One may be its own transpose, which no map shows."""
+        self._mirrored: set[Source] = set()
         self._maps: dict[Hashable, list[Any]] = {}
         """How the results follow, for each two calls' maps. A network repeats its blocks."""
 
@@ -37,8 +38,11 @@ class Ledger:
         results = fresh()
         if any(not stride for x in operands for _, stride in x.digits or [(0, all(x.shape))]):
             results = [spread(y, form.result(i), form, operands) for i, y in enumerate(results)]
-        if len(form.ordered) > 1 and operands[0].shape.count(1) > 1:
-            results = [mirrored(y, form.result(i), form, operands) for i, y in enumerate(results)]
+        may_mirror = len(form.ordered) > 1 and operands[0].shape.count(1) > 1
+        if may_mirror or (self._mirrored and any(x.source in self._mirrored for x in operands)):
+            plain = results
+            results = [mirrored(y, form.result(i), form, operands) for i, y in enumerate(plain)]
+            self._mirrored |= {y.source for y, x in zip(results, plain, strict=True) if y is not x}
         calls.append(call := Made(form, operands, results))
         if results and type(results[0]) is Tensor:
             self._makers[results[0].source] = call

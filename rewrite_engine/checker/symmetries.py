@@ -1,14 +1,14 @@
 """Elements of a result that are sure to be equal get one place, so no layout tells them apart."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rewrite_engine.checker.forms import LOST, Form, Labels
 from rewrite_engine.checker.guesses import joint_digits
+from rewrite_engine.checker.pieces import same
 from rewrite_engine.checker.tensors import (
     Source,
     Tensor,
@@ -41,16 +41,20 @@ def spread(y: Any, labels: Labels | None, form: Form, operands: Sequence[Tensor]
 
 
 def mirrored(y: Any, labels: Labels | None, form: Form, operands: Sequence[Tensor]) -> Any:
-    """Axes that one tag makes of size 1, as when a pixel is padded, may change places."""
+    """Axes may change places if they may in all the operands, as when one pixel is padded."""
     if labels is None or labels is LOST or 0 in y.shape:
         return y
-    pairs = zip(operands, form.operands, strict=True)
-    wide = {n for x, own in pairs for n, size in zip(own or (), x.shape, strict=False) if size != 1}
-    grown = [n for n in form.ordered if n not in wide and n in labels]
-    for _, alike in itertools.groupby(grown, form.ordered.get):
-        axes = [*map(labels.index, alike)]
+    groups: list[list[int]] = []
+    for axis, size in enumerate(y.shape):
+        if 1 < size <= _MOST_MIRRORED:
+            alike = (g for g in groups if _may_swap(labels[g[0]], labels[axis], form, operands))
+            if group := next((g for g in alike if y.shape[g[0]] == size), None):
+                group.append(axis)
+            else:
+                groups.append([axis])
+    for axes in groups:
         sizes = [y.shape[axis] for axis in axes]
-        if len(axes) > 1 and len({*sizes}) == 1 and 1 < math.prod(sizes) <= _MOST_MIRRORED:
+        if len(axes) > 1 and math.prod(sizes) <= _MOST_MIRRORED:
             order = [axis for axis in range(len(labels)) if axis not in axes] + axes
             x = permuted(y, order)
             picks = np.ravel_multi_index(tuple(np.sort(np.indices(sizes), 0)), sizes).ravel()
@@ -58,3 +62,16 @@ def mirrored(y: Any, labels: Labels | None, form: Form, operands: Sequence[Tenso
             x = whole(Source(y.source.name, y.source.kind, joint), x.shape)
             y = permuted(x, [*map(order.index, range(len(order)))])
     return y
+
+
+def _may_swap(a: Hashable, b: Hashable, form: Form, operands: Sequence[Tensor]) -> bool:
+    """Whether the call is the same with the two labels in each other's places."""
+    if form.ordered.get(a) != form.ordered.get(b) or (a in form.mixed) != (b in form.mixed):
+        return False
+    for x, own in zip(operands, form.operands, strict=True):
+        axes = [axis for axis, label in enumerate(own or ()) if label in (a, b)]
+        if any(x.shape[axis] != 1 for axis in axes):
+            order = [sum(axes) - axis if axis in axes else axis for axis in range(len(x.shape))]
+            if len(axes) != 2 or not same(x, permuted(x, order)):
+                return False
+    return True
