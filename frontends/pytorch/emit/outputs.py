@@ -51,9 +51,26 @@ class _Outputs:
             if slot in shared and (new is not self.slots[slot] or not self._shares(slot, shared)):
                 trail, upstream = self.before[slot], self.builder.lowered.strides.upstream(old)
                 self.builder.object(_SHARED, trail.forks, trail.nodes, upstream.union(trail.nodes))
+        for slot in self.boundary.updates.keys() & self.before.keys():
+            done[self._key(slot)] = self._after_readers(slot, done[self._key(slot)])
         if self.boundary.hides_views:
             done = {key: self._hidden(key[0], new) for key, new in done.items()}
         return {slot: done.get(self._key(slot), new) for slot, new in self.slots.items()}
+
+    def _after_readers(self, slot: int, update: fx.Node) -> fx.Node:
+        """`torch.export.unflatten` writes an update back as soon as it is made."""
+        builder = self.builder
+        if builder.is_edge:
+            return update
+        pending = {builder.inputs[old] for old in self.boundary.updates[slot]}
+        readers: set[fx.Node] = set()
+        while pending:
+            readers.update(users := pending.pop().users.keys() - readers)
+            pending.update(user for user in users if builder.memory.link(user).operands)
+        if max(readers, default=update) > update:
+            arguments = {"self": update}
+            return builder.call(torch.ops.aten.alias.default, arguments, builder.type_of(update))
+        return update
 
     def _hidden(self, old: fx.Node, new: fx.Node) -> fx.Node:
         """Autograd takes a detached view for a tensor of its own."""

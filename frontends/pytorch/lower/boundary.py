@@ -1,7 +1,8 @@
 """What a graph's surroundings allow and need."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from torch import fx, nn
 
@@ -10,10 +11,8 @@ from ..ops.calls import Annotated
 
 @dataclass(frozen=True)
 class Boundary:
-    changing: Collection[fx.Node] = ()
-    """Buffers and inputs that the caller updates from the outputs."""
-    updates: Collection[int] = ()
-    """The outputs that it updates them from."""
+    updates: Mapping[int, Collection[fx.Node]] = field(default_factory=dict)
+    """The outputs from which the caller updates buffers and inputs, each with those."""
     variables: Collection[fx.Node] = ()
     """Weights that something outside the graph may change, so that they are no constants."""
     watched: Collection[fx.Node] = ()
@@ -36,6 +35,10 @@ class Boundary:
     """Whether the caller sees to it that inputs have the traced strides, and no new unit size."""
     shares_buffers: bool = False
     """Whether the model is one of several methods, of which another may write its buffers."""
+
+    @cached_property
+    def changing(self) -> set[fx.Node]:
+        return set().union(*self.updates.values())
 
     def shared_buffers(self, graph: Annotated) -> set[fx.Node]:
         """Less a batch norm's statistics, which only a rule that is asked for folds."""

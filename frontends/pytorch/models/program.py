@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +11,13 @@ from torch import fx
 from torch._export import verifier
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.export.exported_program import _common_getitem_elimination_pass
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind, TensorArgument
+from torch.export.graph_signature import (
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
@@ -60,8 +67,7 @@ class ProgramModel:
         trained = {spec.target for spec in signature.output_specs if "GRADIENT" in spec.kind.name}
         boundary = dataclasses.replace(
             boundary,
-            changing=_changing(program, annotated, specs),
-            updates={slot for slot, kind in kinds if slot is not None and kind.name in _UPDATES},
+            updates=_updates(zip(slot_of, signature.output_specs, strict=True), annotated, specs),
             variables=boundary.shared_buffers(annotated)
             | {n for n in specs if specs[n].target in trained},
             watched=[node for node in annotated.nodes if node.name in recorded],
@@ -97,18 +103,20 @@ def annotate_program(program: ExportedProgram) -> tuple[Annotated, dict[fx.Node,
     return annotated, specs
 
 
-def _changing(
-    program: ExportedProgram, annotated: Annotated, specs: dict[fx.Node, InputSpec]
-) -> set[fx.Node]:
-    """The inputs that the caller updates from the outputs, and the weights in the same memory."""
-    outputs = program.graph_signature.output_specs
-    updated = {spec.target for spec in outputs if spec.kind.name in _UPDATES}
-    if not updated:
-        return set()
-    found = {node for node, spec in specs.items() if (spec.target or node.name) in updated}
-    stored = annotated.stored
-    storages = {fakes.storage_of(stored[node]) for node in found & stored.keys()}
-    return found | {node for node, tensor in stored.items() if fakes.storage_of(tensor) in storages}
+def _updates(
+    outputs: Iterable[tuple[int | None, OutputSpec]],
+    annotated: Annotated,
+    specs: dict[fx.Node, InputSpec],
+) -> dict[int, set[fx.Node]]:
+    """For each slot that updates an input: that one, and the weights in the same memory."""
+    targets = {s: out.target for s, out in outputs if s is not None and out.kind.name in _UPDATES}
+    named: dict[str | None, set[fx.Node]] = {}
+    sharing: dict[Any, set[fx.Node]] = {}
+    for node, spec in specs.items() if targets else ():
+        own = sharing.setdefault(fakes.storage_of(annotated.stored.get(node)) or node, set())
+        own.add(node)
+        named[spec.target or node.name] = own
+    return {slot: named.get(target, set()) for slot, target in targets.items()}
 
 
 def _assemble(

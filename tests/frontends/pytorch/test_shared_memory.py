@@ -122,6 +122,30 @@ def test_an_unknown_function_may_write_what_it_was_given_earlier():
     assert_close(optimize(module, x).model(x), module(x))
 
 
+class Stream(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.state, self.ending = nn.Buffer(torch.arange(6.0).view(2, 3)), ending
+
+    def forward(self, x):
+        before = self.state.t().clone()
+        self.state.add_(x)
+        return self.ending(before, self.state.t())
+
+
+@pytest.mark.parametrize("ending", [torch.mul, lambda before, _: before], ids=["read", "returned"])
+def test_an_unflattened_result_reads_a_buffer_before_it_is_updated(ending):
+    def model():
+        return nn.Sequential(nn.Tanh(), Stream(ending), nn.Identity())
+
+    x, original = torch.randn(2, 3), model()
+    result = optimize(export(model(), x, decompose=True), certify=True)
+    assert result.report.certified
+    unflattened = torch.export.unflatten(result.model)
+    for _ in range(2):
+        assert_close(unflattened(x), original(x))
+
+
 def halve_unseen(x):
     if type(x) is torch.Tensor:
         x.div_(2)

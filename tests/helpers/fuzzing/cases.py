@@ -282,14 +282,17 @@ _LINEAR |= {"clone", "add", "sub", "mul", "neg", "cat", "mm", "matmul", "linear"
 
 def _compare_unflattened(case, model, optimized):
     program = case.program
+    if _has_state(program):
+        # The runs so far have changed it.
+        model, examples = getattr(routes, case.route)(program, case.is_dynamic)
+        optimized = optimize(model, examples, **case.options).model
     try:
         expected = checks.Run(torch.export.unflatten(model), program.inputs())
     except Exception:
         return
     found = checks.Run(torch.export.unflatten(optimized), program.inputs())
     for new, old, output in zip(found.outputs, expected.outputs, program.outputs, strict=True):
-        if not _has_state(program):
-            checks.assert_same_value(new, old, program.closeness[output.index])
+        checks.assert_same_value(new, old, program.closeness[output.index])
 
 
 def _run_reordered(call, inputs, result):
