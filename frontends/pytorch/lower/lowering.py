@@ -188,8 +188,11 @@ class _Lowering:
         if op := schemas.unwrap(name):
             name = schemas.name_of(op)
         sizes = self.result.sizes
+        # What is read off a tensor may be a stride, which other inputs of these sizes do not share.
         is_derived = is_arithmetic(node) and all(
-            source in sizes or source.op == "placeholder" for source in node.all_input_nodes
+            source in sizes
+            or (source.op == "placeholder" and not torch.is_tensor(self.values.get(source)))
+            for source in node.all_input_nodes
         )
         items = value if isinstance(value, tuple) else (value,)
         are_integers = all(type(item) in (int, torch.SymInt) for item in items)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from fuzzing.cases import RESTRIDED
 from optimizing import NCHW, NHWC, Function, calls, export, nodes_of
 from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from rewrite_engine import optimize
@@ -87,6 +88,14 @@ def test_other_strides_than_the_examples_give_what_they_gave(kind, route):
         expected, found = seeded(original, restrided(x)), seeded(result, restrided(x))
         assert_close(found, expected)
         assert found.is_contiguous() or not expected.is_contiguous()
+
+
+@pytest.mark.parametrize("ask", [lambda x: x.stride(0), lambda x: x.storage_offset()])
+def test_a_dynamic_stride_is_read_from_the_input_and_not_worked_out_from_its_sizes(ask):
+    x = torch.randn(5, 4)[1:]
+    program = make_fx(lambda x: x.t().relu().t() * ask(x), tracing_mode="symbolic")(x)
+    other = torch.randn(6, 9)[2:, 1:5]
+    assert_close(optimize(program, certify=True).model(other), program(other))
 
 
 def test_a_module_keeps_a_contiguous_that_its_example_does_not_need():
