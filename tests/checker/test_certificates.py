@@ -265,6 +265,18 @@ def test_a_pixel_that_is_padded_alike_both_ways_is_its_own_transpose(amounts, is
         assert certify(model, optimize(other)).certified
 
 
+@pytest.mark.parametrize(("shape", "is_symmetric"), [((4, 1, 1), True), ((4, 1, 4), False)])
+def test_a_symmetry_lasts_while_every_operand_has_it(shape, is_symmetric):
+    def padded(x, y):
+        return (F.pad(x, (1, 2, 1, 2)).tanh() - y).softmax(0)
+
+    inputs = torch.randn(4, 1, 1), torch.randn(shape)
+    model = export(Function(lambda m, x, y: padded(x, y).mT.cumsum(1)), *inputs)
+    other = export(Function(lambda m, x, y: padded(x, y).cumsum(1)), *inputs)
+    with contextlib.nullcontext() if is_symmetric else pytest.raises(VerificationError):
+        assert certify(model, optimize(other)).certified
+
+
 @pytest.mark.parametrize("heads", [1, 2])
 def test_attention_with_grouped_heads(heads):
     def function(m, *operands):
