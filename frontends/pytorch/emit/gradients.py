@@ -1,6 +1,7 @@
 """Which memory autograd keeps for the backward pass, so that nobody may write it until then."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,7 +60,7 @@ def _is_locked(item: fx.Node, memory: Memory, run: Run) -> bool | None:
     call = item.all_input_nodes[0]
     try:
         with torch.enable_grad():
-            views = tensors_in(run(call, _operands(call, memory)))
+            views = tensors_in(run(call, _operands(call, memory, {*call.all_input_nodes})))
         return any(_get_creation_meta(view) != CreationMeta.DEFAULT for view in views)
     except Exception:
         return None
@@ -72,6 +73,17 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool | 
         return False
     if call is subject and is_item(call, values):
         return _saves(call.all_input_nodes[0], call.all_input_nodes[0], memory, run)
+    operands = call.all_input_nodes
+    verdict = _saves_if_tracked({*operands}, call, subject, memory, run)
+    # The kernel may depend on which operands have gradients, as attention's does on its mask.
+    if verdict is False and operands[1:]:
+        return bool(_saves_if_tracked({operands[0]}, call, subject, memory, run))
+    return verdict
+
+
+def _saves_if_tracked(
+    tracked: set[fx.Node], call: fx.Node, subject: fx.Node, memory: Memory, run: Run
+) -> bool | None:
     saved: list[torch.Tensor] = []
 
     def pack(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,7 +92,7 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool | 
 
     try:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-            given = _operands(call, memory)
+            given = _operands(call, memory, tracked)
             given[call] = run(call, given)
     except Exception:
         return None
@@ -88,16 +100,20 @@ def _saves(call: fx.Node, subject: fx.Node, memory: Memory, run: Run) -> bool | 
     return any(fakes.storage_of(tensor) in storages for tensor in saved)
 
 
-def _operands(call: fx.Node, memory: Memory) -> dict[fx.Node, Any]:
+def _operands(call: fx.Node, memory: Memory, tracked: set[fx.Node]) -> dict[fx.Node, Any]:
     return {
-        source: pytree.tree_map_only(torch.Tensor, _tracked, memory.graph.values[source])
+        source: pytree.tree_map_only(
+            torch.Tensor,
+            partial(_like, has_gradient=source in tracked),
+            memory.graph.values[source],
+        )
         for source in call.all_input_nodes
     }
 
 
-def _tracked(fake: Any) -> Any:
-    """Like it, with a gradient, and no leaf, which could not be written in place."""
+def _like(fake: Any, has_gradient: bool) -> Any:
+    """No leaf, which could not be written in place."""
     if not (fake.is_floating_point() or fake.is_complex()):
         return fake
     with fakes.faking(fake.fake_mode):
-        return fake.detach().requires_grad_().clone()
+        return fake.detach().requires_grad_(has_gradient).clone()

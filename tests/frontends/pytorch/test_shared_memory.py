@@ -235,6 +235,16 @@ def test_an_output_stays_writable_when_an_op_in_place_saves_what_it_was_a_copy_o
     assert_first_output_is_writable(optimize(model, x).model, model, x)
 
 
+def test_an_output_stays_writable_where_a_mask_without_a_gradient_chooses_the_kernel():
+    def function(m, x):
+        q = x * m.w
+        y = torch.nn.functional.scaled_dot_product_attention(q, q, q, torch.zeros(3, 3))
+        return [y.transpose(1, 2).clone().transpose(1, 2)]
+
+    model, x = Function(function, w=weight(4)), torch.randn(2, 2, 3, 4)
+    assert_first_output_is_writable(optimize(model, x).model, model, x)
+
+
 def test_an_example_that_requires_a_gradient_counts_for_a_graph_that_knows_its_types():
     x = torch.randn(2, 3)
     model = make_fx(lambda x: [x.t().tanh().clone().t()])(x)
