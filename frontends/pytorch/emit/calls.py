@@ -154,13 +154,24 @@ class CallEmitter:
 
     def _as_it_was(self, new: fx.Node, old: fx.Node) -> fx.Node:
         builder, effects = self.builder, self.lowered.effects
-        if builder.is_as_before(new, old, is_exact=True) and self._fakes_agree(new, old):
+        if self._has_exact_strides(new, old) and self._fakes_agree(new, old):
             return new
         if builder.type_of(new).dtype and old not in effects.written and old not in effects.exposed:
             new = builder.restrided(new, old)
-        if not builder.is_as_before(new, old, is_exact=True):
+        if not self._has_exact_strides(new, old):
             builder.object(_SEEN, self.lowered.strides.upstream(old))
         return new
+
+    def _has_exact_strides(self, new: fx.Node, old: fx.Node) -> bool:
+        builder = self.builder
+        if builder.untouched.get(new) is old:
+            return True
+        # For an expanded input, the untracked strides of unit axes decide the order of the others.
+        has_units = any(map(fakes.is_unit, builder.values[new].shape))
+        is_open = has_units and not builder.strides[new].is_fixed
+        if is_open and builder.memory.trail(new).home.op == "placeholder":
+            return False
+        return builder.is_as_before(new, old, is_exact=True)
 
     def _copied(
         self, node: Node, source: fx.Node, mapping: _Operands, is_untouched: bool

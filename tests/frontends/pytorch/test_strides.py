@@ -98,6 +98,19 @@ def test_a_dynamic_stride_is_read_from_the_input_and_not_worked_out_from_its_siz
     assert_close(optimize(program, certify=True).model(other), program(other))
 
 
+def test_draws_for_an_expanded_input_keep_their_places_beside_a_unit_axis():
+    def function(x):
+        y = x.movedim([1, 3, 2, 0], [0, 1, 2, 3]).expand(1, 4, 5, 3, 2).transpose(0, 2)
+        return torch.rand_like(y.movedim([1, 4, 3, 0, 2], [0, 1, 2, 3, 4]))
+
+    x = torch.randn(2, 4, 3, 5)
+    draws = []
+    for model in optimized("exported", function, x):
+        torch.manual_seed(0)
+        draws.append(model(x[:1].expand_as(x)))
+    assert_close(*draws)
+
+
 def test_a_module_keeps_a_contiguous_that_its_example_does_not_need():
     model, x = Function(lambda _, x: x.contiguous().view(-1) * 2), torch.randn(3, 4)
     other = torch.randn(4, 3).t()
