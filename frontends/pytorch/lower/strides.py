@@ -63,6 +63,7 @@ class Strides:
         self._ordered_like_operand = families["ordered_like_operand"]
         self._unless_image = families["contiguous_unless_image"]
         self._images = families["contiguous_or_channels_last"]
+        self._minds_units = families["minds_unit_strides"]
         self._keeps_gaps = families["keeps_gaps"]
         self._cuts = {*families["cutting"], *families["splitting"]}
         self._free = free
@@ -270,6 +271,9 @@ class Strides:
         values, op = self.graph.values, self._op(node)
         if op is None or is_view(op) or torch.Tag.pointwise in op.tags:
             return False
+        if schemas.name_of(op) in self._minds_units:
+            tensors = tensors_in([values[operand] for operand in operands])
+            return any(fakes.is_unit(size) for tensor in tensors for size in tensor.shape)
         if all(fakes.is_either_format(t) or t.dim() < 3 for t in tensors_in(values.get(node))):
             return False
         return any(

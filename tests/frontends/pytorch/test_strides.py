@@ -111,6 +111,15 @@ def test_draws_for_an_expanded_input_keep_their_places_beside_a_unit_axis():
     assert_close(*draws)
 
 
+def test_an_outer_product_by_einsum_stays_contiguous():
+    def function(x):
+        return torch.einsum("ab,bz->zab", x.relu(), x.t())
+
+    x = torch.randn(3, 1)
+    original, result = optimized("exported", function, x)
+    assert original(x).is_contiguous() and result(x).is_contiguous()
+
+
 def test_a_module_keeps_a_contiguous_that_its_example_does_not_need():
     model, x = Function(lambda _, x: x.contiguous().view(-1) * 2), torch.randn(3, 4)
     other = torch.randn(4, 3).t()
