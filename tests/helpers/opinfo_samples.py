@@ -139,8 +139,10 @@ class Shuffle(NamedTuple):
 
 
 def _changes(shape):
-    """A cycle of all the axes, cycles of the leading ones, and a shuffle of each that has one."""
+    """A cycle of all the axes, cycles of the leading ones, a swap of the last two, and shuffles."""
     rank = len(shape)
+    if rank > 3 and min(shape[-2:]) > 1:
+        yield Permute((*range(rank - 2), rank - 1, rank - 2))
     for count in range(rank, 1, -1):
         if shape[0] > 1 and any(size > 1 for size in shape[1:count]):
             yield Permute((*range(1, count), 0, *range(count, rank)))
@@ -192,7 +194,8 @@ def _module(case):
 
     node = graph.call_function(op, *pytree.tree_map_only(torch.Tensor, node_for, (args, kwargs)))
     results, outputs, free = op(*args, **kwargs), [], []
-    for index, result in enumerate(tensors_of(results)):
+    # A pool cannot move while its positions are read.
+    for index, result in enumerate(tensors_of(results)[: 1 if "max_pool" in op.name() else None]):
         output = node if result is results else graph.call_function(operator.getitem, (node, index))
         if change.fits(result.shape):
             output = change.add(graph, output, result.shape, is_undone=True)
