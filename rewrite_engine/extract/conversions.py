@@ -291,8 +291,15 @@ class Conversions:
             yield spelled(source, self._detours_of(source).cheapest(m, most).steps, target)
 
     def _stepwise(self, source: Type, m: IndexMap, target: Shape) -> Iterable[list[Signature]]:
+        # This asks for thousands of prices, and each may be a run of the target's compiler.
+        if self.problem.cost.target.permutes > 1 and not self._has_forbidden:
+            return
         if steps := self._detours_of(source).allowed(m):
             yield spelled(source, steps, target)
+
+    @functools.cached_property
+    def _has_forbidden(self) -> bool:
+        return math.inf in self.problem.given_costs
 
     def _detours_of(self, source: Type) -> Detours:
         cost = self.problem.cost

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 from rewrite_engine import OptionError, RuleError, explain, optimize
 from rewrite_engine.cli.commands import app
+from rewrite_engine.layouts.detours import Detours
 from rewrite_engine.rules import TARGETS
 
 X = torch.randn(1, 3, 4, 5)
@@ -84,6 +85,19 @@ def test_a_permute_of_the_model_comes_down_to_the_targets_rank(target, rank):
     result = optimize(captured(scramble, x), x, target=npu, verify=True)
     assert result.report.before.cost == math.inf and not result.report.forbidden
     assert max(map(len, permutes(result.model))) <= rank
+
+
+@pytest.mark.parametrize("last", ["", "or p == [2, 0, 1, 4, 3]"], ids=["forbidden", "allowed"])
+def test_the_long_search_for_permutes_is_kept_for_a_graph_that_needs_it(target, last, monkeypatch):
+    def function(x):
+        return x.permute(4, 2, 0, 3, 1).relu().permute(2, 0, 1, 4, 3)
+
+    searched = []
+    monkeypatch.setattr(Detours, "_allowed", lambda _, m: searched.append(m))
+    line = f"forbid permute(_, p)  if not (p == [4, 2, 0, 3, 1] {last})"
+    npu = target(f'target "An NPU" (permutes=2)\n{line}')
+    optimize(captured(function, torch.randn(2, 3, 5, 7, 11)), target=npu)
+    assert bool(searched) == (not last)
 
 
 def test_a_file_may_build_on_a_shipped_target_and_explain_knows_its_rules(target):
