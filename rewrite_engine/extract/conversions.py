@@ -292,13 +292,14 @@ class Conversions:
 
     def _stepwise(self, source: Type, m: IndexMap, target: Shape) -> Iterable[list[Signature]]:
         # This asks for thousands of prices, and each may be a run of the target's compiler.
-        if self.problem.cost.target.permutes > 1 and not self._has_forbidden:
+        if self.problem.cost.target.permutes > 1 and not self.has_forbidden:
             return
         if steps := self._detours_of(source).allowed(m):
             yield spelled(source, steps, target)
 
     @functools.cached_property
-    def _has_forbidden(self) -> bool:
+    def has_forbidden(self) -> bool:
+        """Of the graph as it was given."""
         return math.inf in self.problem.given_costs
 
     def _detours_of(self, source: Type) -> Detours:

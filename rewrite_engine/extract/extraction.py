@@ -77,7 +77,7 @@ def _solve(
         if chosen is not None or len(conversions.priced) == priced:
             solution.slack += 0 if conversions.recomputes else math.inf
             return chosen, solution
-        if solution.is_wide and conversions.recomputes and math.inf not in problem.given_costs:
+        if solution.is_wide and conversions.recomputes and not conversions.has_forbidden:
             # Weighing each such value's second computation would take the solver many seconds.
             conversions.recomputes = False
             conversions.priced.clear()

@@ -224,7 +224,7 @@ def _lays_out(node: fx.Node, builder: Builder) -> bool:
     if not is_copy and name not in lowered.dialect.rules.families["lays_out"]:
         return False
     # The parts that it joins may be all the cuts of one tensor.
-    sources = {n for x in node.all_input_nodes for n in (x, *builder.old_memory.trail(x).nodes)}
+    sources = {n for x in node.all_input_nodes for n in builder.old_memory.trail(x).nodes}
     operands = tensors_in([graph.values.get(source) for source in sources])
     return any(fakes.same_count(graph.values[node], operand) for operand in operands)
 
